@@ -1,0 +1,1 @@
+"""What the tests and benchmarks share: a scripted model server, and ways to run the real program."""

@@ -1,0 +1,76 @@
+"""Runs the real agent.py in a project folder and an AGENT_HOME of its own."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+AGENT = ROOT / "agent.py"
+OUTSIDE = ("OPENAI_", "AGENT_", "DISPLAY", "WAYLAND_", "DBUS_", "XDG_SESSION", "AT_SPI", "NO_COLOR")
+
+
+def clean_environment():
+    """This process's environment, less all that could lead to the user's own desktop or backend."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(OUTSIDE)}
+
+
+def until(condition, seconds=15):
+    """Wait for a condition to hold, and return its value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out waiting"
+        time.sleep(0.02)
+    return value
+
+
+class Runner:
+    def __init__(self, folder, server):
+        self.project, self.home, self.server = folder / "project", folder / "home", server
+        self.project.mkdir()
+        self.env = clean_environment() | {"AGENT_HOME": str(self.home), "OPENAI_BASE_URL": server.url}
+        self.env["PROMPT_TOOLKIT_NO_CPR"] = "1"
+        self.children = []
+
+    def command(self, *arguments):
+        return [sys.executable, str(AGENT), *map(str, arguments)]
+
+    def run(self, *arguments, script=(), input="", timeout=120):
+        """Run to the end, with no terminal."""
+        self.server.script += script
+        options = {"capture_output": True, "encoding": "utf-8", "start_new_session": True, "timeout": timeout}
+        return subprocess.run(self.command(*arguments), cwd=self.project, env=self.env, input=input, **options)
+
+    def do(self, *script, flags=("--yes",)):
+        """Have the model make these calls, and return the results that it was sent."""
+        done = self.run(*flags, "the task", script=script)
+        assert done.returncode == 0, done.stderr
+        return self.server.results
+
+    def terminal(self, *arguments, script=()):
+        """Start on a real pseudo-terminal."""
+        import pexpect
+
+        self.server.script += script
+        program, *rest = self.command(*arguments)
+        options = {"encoding": "utf-8", "timeout": 30, "dimensions": (50, 200)}
+        self.children.append(pexpect.spawn(program, rest, cwd=self.project, env=self.env, **options))
+        return self.children[-1]
+
+    @property
+    def log(self):
+        """The path of the latest log."""
+        return max(self.home.glob("runs/*.jsonl"), key=os.path.getmtime)
+
+    def events(self, kind=None):
+        events = map(json.loads, self.log.read_text().splitlines())
+        return [event for event in events if kind in (None, event["event"])]
+
+
+def finish(child):
+    """Wait for a terminal session to end, and return its exit status."""
+    child.expect(child.delimiter)
+    child.close()
+    return child.exitstatus
