@@ -18,3 +18,6 @@ def deskhand(tmp_path, server):
     yield (runner := Runner(tmp_path, server))
     for child in runner.children:
         child.close(force=True)
+    for process in runner.processes:
+        process.kill()
+        process.wait()

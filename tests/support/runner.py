@@ -2,19 +2,36 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
+from subprocess import DEVNULL
+
+import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 AGENT = ROOT / "agent.py"
 OUTSIDE = ("OPENAI_", "AGENT_", "DISPLAY", "WAYLAND_", "DBUS_", "XDG_SESSION", "AT_SPI", "NO_COLOR")
 
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX system")
+
 
 def clean_environment():
     """This process's environment, less all that could lead to the user's own desktop or backend."""
     return {name: value for name, value in os.environ.items() if not name.startswith(OUTSIDE)}
+
+
+def lacking(what):
+    """Skip the test, naming what this machine lacks. With CI_FULL=1 nothing may be lacking, so it fails instead."""
+    (pytest.fail if os.getenv("CI_FULL") == "1" else pytest.skip)(f"needs {what}")
+
+
+def needs(*programs):
+    """Call this in a test or a fixture that runs system programs."""
+    if missing := [program for program in programs if not shutil.which(program)]:
+        lacking(", ".join(missing))
 
 
 def until(condition, seconds=15):
@@ -32,7 +49,7 @@ class Runner:
         self.project.mkdir()
         self.env = clean_environment() | {"AGENT_HOME": str(self.home), "OPENAI_BASE_URL": server.url}
         self.env["PROMPT_TOOLKIT_NO_CPR"] = "1"
-        self.children = []
+        self.children, self.processes = [], []
 
     def command(self, *arguments):
         return [sys.executable, str(AGENT), *map(str, arguments)]
@@ -49,8 +66,24 @@ class Runner:
         assert done.returncode == 0, done.stderr
         return self.server.results
 
+    def start(self, *arguments, script=()):
+        """Start with no terminal, and do not wait."""
+        self.server.script += script
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8", "start_new_session": True}
+        command = self.command(*arguments)
+        self.processes.append(subprocess.Popen(command, cwd=self.project, env=self.env, stdin=DEVNULL, **options))
+        return self.processes[-1]
+
+    def file(self, name, content):
+        """Put a file in the project, byte for byte."""
+        (path := self.project / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
     def terminal(self, *arguments, script=()):
         """Start on a real pseudo-terminal."""
+        if sys.platform == "win32":
+            pytest.skip("needs a pseudo-terminal")
         import pexpect
 
         self.server.script += script
