@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 from hypothesis import settings
 from support.runner import Runner
@@ -6,10 +8,13 @@ from support.server import ScriptedServer
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# A suite started with & ignores Ctrl-C, and so would every program that it starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 @pytest.fixture
 def server():
-    with ScriptedServer() as server:
+    with ScriptedServer(strict=True) as server:
         yield server
 
 

@@ -42,18 +42,37 @@ def error(status, message):
     return Raw(json.dumps({"error": {"message": message}}).encode(), status)
 
 
+def history_fault(messages):
+    """Tell what the strictest real servers would reject in a conversation, if anything."""
+    roles, unanswered = [message["role"] for message in messages], []
+    if "system" in roles[1:] or "user" not in roles:
+        return "there must be a user message, and no system message but the first"
+    for message in messages:
+        if not isinstance(message.get("content"), str | list):
+            return "content must not be null"
+        if message.get("tool_call_id") != (unanswered.pop(0) if unanswered else None):
+            return "each call must be followed by its result, and by nothing else"
+        for made in message.get("tool_calls", []):
+            unanswered.append(made["id"])
+            try:
+                json.loads(made["function"]["arguments"])
+            except ValueError:
+                return "arguments must be valid JSON"
+    return "a call has no result" if unanswered else None
+
+
 class ScriptedServer(ThreadingHTTPServer):
     """Answers each chat request with the script's next item: text, a Raw, or a function of the request giving one.
 
     When the script has run out it answers "done". `reject(request)` may return a Raw that is sent instead, and
-    `routes` maps other paths to their JSON.
+    `routes` maps other paths to their JSON. A `strict` server answers a malformed history with 400.
     """
 
     daemon_threads = True
 
-    def __init__(self, *script, port=0):
+    def __init__(self, *script, port=0, strict=False):
         super().__init__(("127.0.0.1", port), Handler)
-        self.script, self.reject = list(script), lambda request: None
+        self.script, self.reject, self.strict = list(script), lambda request: None, strict
         self.routes = {"/v1/models": {"data": [{"id": "scripted"}]}}
         self.requests, self.bodies, self.seen, self.arrived, self.answered = [], [], [], [], []
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
@@ -75,6 +94,8 @@ class ScriptedServer(ThreadingHTTPServer):
         self.arrived.append(time.perf_counter())
         self.bodies.append(body)
         self.requests.append(request := json.loads(body))
+        if self.strict and (fault := history_fault(request["messages"])):
+            return error(400, fault)
         item = self.reject(request) or (self.script.pop(0) if self.script else "done")
         item = item(request) if callable(item) else item
         return sse({"role": "assistant", "content": item}) if isinstance(item, str) else item
