@@ -43,6 +43,11 @@ def test_a_server_that_lists_no_models_needs_one_named(deskhand):
     assert deskhand.run("--model", "any", "task").stdout == "done\n"
 
 
+def test_null_fields_in_the_list_of_models_are_taken_as_absent(deskhand):
+    deskhand.server.routes["/v1/models"] = {"data": [{"id": "a", "meta": None, "max_model_len": None}]}
+    assert deskhand.run("task").stdout == "done\n"
+
+
 def test_a_given_url_that_does_not_answer_is_reported(deskhand):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -3,6 +3,7 @@
 import os
 import re
 import stat
+import sys
 
 import pytest
 from support.runner import posix_only
@@ -94,6 +95,16 @@ def test_edits_that_cannot_be_right_are_refused(deskhand):
     assert sorted(os.listdir(deskhand.project)) == ["folder", "latin", "plain"]
 
 
+def test_writing_back_what_was_read_does_not_destroy_text_in_another_encoding(deskhand):
+    path = deskhand.file("a", b"# caf\xe9\nx = 1")
+
+    def write_back(request):
+        return call("write_file", path="a", content=request["messages"][-1]["content"].replace("1", "2"))
+
+    deskhand.do(call("read_file", path="a"), write_back)
+    assert path.read_bytes().startswith(b"# caf\xe9\n")
+
+
 def test_write_file_makes_folders_and_writes_exactly(deskhand):
     deskhand.do(
         call("write_file", path="新 folder/b/é.txt", content="中\n😀"), call("write_file", path="e", content="")
@@ -181,10 +192,25 @@ def test_search_narrows_by_path_and_glob(deskhand):
     assert names == [["a.py", "b.py", "c.py"], ["b.py", "c.py"], ["c.py"], ["a.txt"]]
 
 
+def test_search_takes_a_glob_with_braces(deskhand):
+    for name in ("a.js", "b.ts", "c.txt"):
+        deskhand.file(name, "needle\n")
+    (found,) = deskhand.do(call("search", pattern="needle", glob="*.{js,ts}"))
+    assert sorted(found.splitlines()) == ["a.js:1:needle", "b.ts:1:needle"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a file system that takes any bytes as a name")
+def test_a_name_that_is_not_utf_8_does_not_stop_a_search(deskhand):
+    deskhand.file(os.fsdecode(b"caf\xe9"), "hay\n")
+    deskhand.file("a", "needle\n")
+    assert deskhand.do(call("search", pattern="needle")) == ["a:1:needle"]
+
+
 def test_search_skips_ignored_secret_and_binary_files(deskhand):
     deskhand.file(".gitignore", "build/\n*.log\n!kept.log\n")
     deskhand.file("sub/.gitignore", "local\n")
     skipped = ["build/a", "a.log", "sub/local", ".git/config", ".env", "sub/.env.production", "id_rsa", "tls.pem"]
+    skipped += [".git-credentials"]
     searched = [".env.example", ".hidden", "kept.log", "local"]
     for name in skipped + searched:
         deskhand.file(name, "needle\n")

@@ -139,6 +139,11 @@ def test_agents_md_is_in_the_system_prompt(deskhand, name, encoding):
     assert system_prompt(deskhand).endswith(":\nUse tabs.\nSay café.")
 
 
+def test_an_agents_md_that_looks_binary_does_not_stop_the_run(deskhand):
+    deskhand.file("AGENTS.md", "Use tabs.\0\n")
+    assert deskhand.run("task").stdout == "done\n"
+
+
 def test_a_huge_agents_md_leaves_room_for_the_task(deskhand):
     deskhand.env["AGENT_CONTEXT"] = "4096"
     deskhand.file("AGENTS.md", "First rule.\n" + "Another rule.\n" * 50_000)

@@ -45,6 +45,11 @@ def test_a_command_gives_both_streams_and_its_status(deskhand):
     assert "café" in odd and "end" in odd
 
 
+def test_a_timeout_of_zero_does_not_kill_a_command_at_once(deskhand):
+    (result,) = deskhand.do(call("shell", command="sleep 1", timeout=0))
+    assert "killed" not in result
+
+
 def test_no_editor_pager_or_prompt_hangs_the_run(deskhand):
     needs("git")
     git = "git -c user.name=a -c user.email=a@example.com -c commit.gpgsign=false"
