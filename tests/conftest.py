@@ -2,6 +2,7 @@ import signal
 
 import pytest
 from hypothesis import settings
+from support.desktop import Desktop
 from support.runner import Runner
 from support.server import ScriptedServer
 
@@ -26,3 +27,17 @@ def deskhand(tmp_path, server):
     for process in runner.processes:
         process.kill()
         process.wait()
+
+
+@pytest.fixture(scope="session")
+def shared_desktop():
+    with Desktop() as desktop:
+        yield desktop
+
+
+@pytest.fixture
+def desktop(shared_desktop):
+    """A private desktop with no windows. To run the agent on it: `deskhand.env |= desktop.variables`."""
+    shared_desktop.clear()
+    yield shared_desktop
+    shared_desktop.end(shared_desktop.lasting)
