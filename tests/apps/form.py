@@ -5,6 +5,7 @@
 A widget is "kind:text", or {"is": "kind:text"} with any of: "id" (the text unless told), "then" (orders to follow when
 it is used), "off" (disabled) and "paint" (magenta, to be found in a screenshot). The kinds are label, button, entry,
 password, check, list (the text is the number of rows) and canvas. A field's text is its label.
+In Tk, a widget with "fill" takes up the whole window.
 
 The record has one JSON list on each line:
     ["click", id]   ["text", id, value]   ["enter", id]   ["check", id, on]   ["menu", item]   ["select", row]
@@ -61,4 +62,4 @@ def described(widget):
     given = {"is": widget} if isinstance(widget, str) else dict(widget)
     kind, _, text = given.pop("is").partition(":")
     usual = {"kind": kind, "text": text, "id": text or kind, "then": [], "off": False, "paint": kind == "canvas"}
-    return SimpleNamespace(**usual | given)
+    return SimpleNamespace(**usual | {"fill": False} | given)

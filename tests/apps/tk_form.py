@@ -23,6 +23,9 @@ class TkForm(Form):
                 widget.pack(side="left", padx=14)
                 widget.configure({"state": "disabled"} if one.off else {})
                 widget.configure({"background": "#f0f"} if one.paint else {})
+                if one.fill:
+                    line.place(relwidth=1, relheight=1)
+                    widget.place(relwidth=1, relheight=1)
         self.window.tk.createfilehandler(0, tk.READABLE, self.take_order)
         self.window.mainloop()
 

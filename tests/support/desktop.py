@@ -71,6 +71,24 @@ def key(chord):
     return {"do": "key", "text": chord}
 
 
+def pixels(image):
+    import cv2
+    import numpy
+
+    return cv2.imdecode(numpy.frombuffer(image, "uint8"), cv2.IMREAD_COLOR)
+
+
+def magenta(image, across=0.5):
+    """Point at the painted widget in a picture, as a model that sees would. Without one, give None."""
+    picture = pixels(image)
+    painted = (picture[..., 0] > 200) & (picture[..., 1] < 130) & (picture[..., 2] > 200)
+    [ys], [xs] = (painted.sum(1) > 4).nonzero(), (painted.sum(0) > 4).nonzero()
+    if not (len(xs) and len(ys)):
+        return None
+    x, y = xs[0] + across * (xs[-1] - xs[0]), (ys[0] + ys[-1]) / 2
+    return {"x": round(1000 * x / picture.shape[1]), "y": round(1000 * y / picture.shape[0])}
+
+
 class Desktop:
     """Xvfb, a session bus, the accessibility bus and openbox. `env` joins it; `variables` is what that adds."""
 
@@ -191,6 +209,11 @@ class Desktop:
     def serve(self, *flags, **options):
         return Client(self, *flags, **options)
 
+    def served(self, toolkit, *rows, menu=None, flags=(), **options):
+        """Give a form, and a client of a server that has --yes and that window."""
+        app = self.form(toolkit, *rows, menu=menu)
+        return app, self.serve("--yes", "--window", app.title, *flags, **options)
+
     def copy(self, data, kind="UTF8_STRING"):
         """Put bytes on the clipboard."""
         owner = self.spawn("xclip", "-quiet", "-selection", "clipboard", "-target", kind, stdin=PIPE)
@@ -251,7 +274,30 @@ class App:
         self.desktop.run("xdotool", command, "--sync", self.id, *arguments)
 
     def move(self, x, y):
-        self.xdotool("windowmove", x, y)
+        self.desktop.run("xdotool", "windowmove", self.id, x, y)
+        until(lambda: 0 <= self.box[0] - x < 10 and 0 <= self.box[1] - y < 50)  # Less the window's frame.
+        self.redraw()
+
+    def resize(self, width, height):
+        self.desktop.run("xdotool", "windowsize", self.id, width, height)
+        until(lambda: self.box[2:] == (width, height))
+        self.redraw()
+
+    def redraw(self):
+        if self.record:
+            self.order("busy", 0.05)
+            self.order("busy", 0)
+
+    def keep_above(self):
+        from Xlib import X, display, protocol
+
+        atom = (connection := display.Display(self.desktop.variables["DISPLAY"])).get_atom
+        data = 32, [1, atom("_NET_WM_STATE_ABOVE"), 0, 0, 0]
+        message = protocol.event.ClientMessage(window=self.id, client_type=atom("_NET_WM_STATE"), data=data)
+        connection.screen().root.send_event(message, event_mask=X.SubstructureRedirectMask)
+        connection.sync()
+        connection.close()
+        until(lambda: "ABOVE" in self.desktop.run("xprop", "-id", self.id, "_NET_WM_STATE"))
 
     def activate(self):
         self.xdotool("windowactivate")
@@ -315,7 +361,7 @@ class Client:
         raise AssertionError("the server has ended")
 
     def call(self, name, window, **arguments):
-        arguments |= {"window": getattr(window, "title", window)} if window else {}
+        arguments |= {"window": window.title if isinstance(window, App) else window} if window else {}
         return Reply(self.request("tools/call", name=name, arguments=arguments))
 
     def look(self, window=None, **arguments):
