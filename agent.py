@@ -47,7 +47,6 @@ if __name__ == "__main__" and not sys.flags.safe_path:
     del sys.path[0]  # The folder we were dropped into may have its own json.py or openai.py.
 
 import argparse
-import gc
 import importlib
 import json
 import os
@@ -61,7 +60,6 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
-from fnmatch import translate
 from functools import cache, cached_property, lru_cache, partial, reduce
 from itertools import chain, count, groupby, islice, pairwise, product
 from pathlib import Path
@@ -103,11 +101,11 @@ class Lazy:
         return vars(self).setdefault(name, getattr(importlib.import_module(self.module), name))
 
 
-asyncio, base64, ctypes, difflib, hashlib = map(Lazy, ["asyncio", "base64", "ctypes", "difflib", "hashlib"])
-html, metadata, termios, dbus_aio = map(Lazy, ["html", "importlib.metadata", "termios", "dbus_fast.aio"])
-openai, httpx2, pydantic, psutil, dbus = map(Lazy, ["openai", "httpx2", "pydantic", "psutil", "dbus_fast"])
-regex, rignore, prompt_toolkit, cv2, numpy = map(Lazy, ["regex", "rignore", "prompt_toolkit", "cv2", "numpy"])
-rattler, webbrowser, json5, mss = map(Lazy, ["rattler", "webbrowser", "json5", "mss"])
+asyncio, base64, ctypes, difflib, fnmatch, gc = map(Lazy, ["asyncio", "base64", "ctypes", "difflib", "fnmatch", "gc"])
+hashlib, html, metadata, termios, json5 = map(Lazy, ["hashlib", "html", "importlib.metadata", "termios", "json5"])
+openai, httpx2, pydantic, psutil, rattler = map(Lazy, ["openai", "httpx2", "pydantic", "psutil", "rattler"])
+regex, rignore, prompt_toolkit, webbrowser = map(Lazy, ["regex", "rignore", "prompt_toolkit", "webbrowser"])
+cv2, numpy, mss, dbus, dbus_aio = map(Lazy, ["cv2", "numpy", "mss", "dbus_fast", "dbus_fast.aio"])
 
 
 def patience() -> float:
@@ -242,7 +240,8 @@ console = Console()
 # 3 Calls
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
 
-LOG_FORMAT = 1
+LOG_FORMAT, NO_FIELDS = 1, {"type": "object", "properties": {}}
+KEYWORDS: Json = {"type": str | list, "description": str, "enum": list, "required": list}
 RESULT_WIDTH = 16_000  # Characters of one result that a model gets, unless its context is small.
 PICTURE_WIDTH, PICTURES_KEPT, JPEG_URL = 1280, 200 * MEGABYTE, "data:image/jpeg;base64,"
 
@@ -271,7 +270,7 @@ class Action:
     preview: str = ""
     scope: str = ""  # What the answer `a` covers; without one, `a` is not offered.
     allowed: bool = False  # Approved ahead of time, with --allow.
-    revisions: dict[str, Callable[[Json], object]] = field(default_factory=dict)  # Answers that change the arguments.
+    revisions: dict[str, Callable[[Json], Json]] = field(default_factory=dict)  # Answers that change the arguments.
 
 
 # What a model is told about a tool, and the function that turns a call's arguments into an Action.
@@ -285,25 +284,26 @@ def tool(function: Callable[..., Action]) -> Tool:
     return Tool(spec, lambda given: adapter.validate_python({k: v for k, v in given.items() if v is not None}))
 
 
-def tool_spec(name: str, description: str, root: Json) -> Json:
+def tool_spec(name: str, description: str, root: Any) -> Json:
     """Describe a tool with only those keywords of JSON Schema that every provider accepts."""
 
     def plain(schema: Any, depth: int) -> Json:
-        if not isinstance(schema, dict) or depth > 7:  # The limit also ends a schema that refers to itself.
-            return {}
-        kept = {key: schema[key] for key in ("type", "description", "enum", "required") if schema.get(key)}
-        if "$ref" in schema:
-            target = reduce(lambda node, key: node.get(key, {}), schema["$ref"].split("/")[1:], root)
-            return plain(target, depth + 1) | kept
-        if depth and (choices := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")):
-            return plain(min(choices, key=lambda choice: choice == {"type": "null"}), depth + 1) | kept
-        if isinstance(kept.get("type"), list):
-            kept["type"] = min(kept["type"], key=lambda kind: kind == "null")
-        if kept.get("type") == "object" or "properties" in schema:
-            kept["properties"] = {key: plain(value, depth + 1) for key, value in schema.get("properties", {}).items()}
-        return kept | ({"items": plain(schema.get("items"), depth + 1)} if kept.get("type") == "array" else {})
+        with suppress(LookupError, TypeError, AttributeError):  # Where a schema makes no sense, it allows anything.
+            kept = {key: schema[key] for key, kind in KEYWORDS.items() if isinstance(schema.get(key), kind)}
+            choices = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf") or []
+            if "$ref" in schema and depth < 6:  # The limit ends a schema that refers to itself.
+                choices = [reduce(lambda node, key: node[key], schema["$ref"].split("/")[1:], root)]
+            kept = (plain(min(choices, key=lambda one: one == {"type": "null"}), depth + 1) if choices else {}) | kept
+            if isinstance(kept.get("type"), list):
+                kept["type"] = min(kept["type"], key=lambda kind: kind == "null")
+            if kept.get("type") == "object" or "properties" in schema:
+                own = {key: plain(value, depth + 1) for key, value in (schema.get("properties") or {}).items()}
+                kept["properties"] = kept.get("properties", {}) | own
+            return ({"items": plain(schema.get("items"), depth + 1)} if kept.get("type") == "array" else {}) | kept
+        return {}
 
-    return {"name": name, "description": description, "parameters": plain({"type": "object"} | root, 0)}
+    top = {key: value for key, value in plain(root, 0).items() if key in ("properties", "required")}
+    return {"name": name, "description": description, "parameters": NO_FIELDS | top}
 
 
 def compact_json(value: Any) -> str:
@@ -381,8 +381,9 @@ class Log:
         """Give an event as it is stored."""
         return json.dumps(masked(event, self.secrets) if self.secrets else event).encode() + b"\n"
 
-    def write(self, kind: str, **fields: Any) -> None:
-        """Append an event. It has reached the operating system when this returns."""
+    def write(self, kind: str, started: float = 0, **fields: Any) -> None:
+        """Append an event, with how long it took if that is given. It is with the system when this returns."""
+        fields |= {"seconds": round(time.monotonic() - started, 3)} if started else {}
         self.events.append({"event": kind, "time": round(time.time(), 3), **fields})
         with open(self.path, "ab", opener=partial(os.open, mode=0o600)) as file:
             file.write(line := self.line(self.events[-1]))
@@ -416,7 +417,7 @@ class Session:
             if held or name not in self.tools:
                 raise ToolError(held or f"There is no tool {name!r}. Use one of: {', '.join(self.tools)}.")
             while revise := self.approve(action := self.tools[name].propose(final)):
-                revise(final)
+                final = revise(final)
             result = action.run()
         except pydantic.ValidationError as error:
             faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
@@ -428,17 +429,16 @@ class Session:
         finally:
             changed = f"The user changed the call to {compact_json(final)}\n" if final != arguments else ""
             result.text = clip(changed + result.text, self.width + 400)  # Leaves room for a tool's own notice.
-            facts = {"seconds": round(time.monotonic() - started, 3), "program": self.program}
-            self.log.write("result", id=call_id, tool=name, arguments=final, **vars(result), **facts)
+            self.log.write("result", started, id=call_id, tool=name, arguments=final, app=self.program, **vars(result))
         console.show(clip(result.text, 500, "--review shows more").rstrip(), "quiet" if result.ok else "error")
         return result
 
-    def approve(self, action: Action) -> Callable[[Json], object] | None:
+    def approve(self, action: Action) -> Callable[[Json], Json] | None:
         """The gate. Return nothing if the action may run, or else the revision that was asked for; raise if refused."""
         console.show(f"> {action.title}", "title")
         console.show(action.preview, "diff")
-        standing = {"nobody": action.kind == "observation", "--allow": action.allowed, "a": action.scope in self.always}
-        by = next(filter(standing.get, standing), "--yes" if self.config.yes and action.kind == "action" else "")
+        ways = {"none": action.kind == "observation", "--allow": action.allowed, "always": action.scope in self.always}
+        by = next(filter(ways.get, ways), "--yes" if self.config.yes and action.kind == "action" else "")
         while not by:
             word = (answer := self.ask(action)).lower()
             if revision := {name[0]: revise for name, revise in action.revisions.items()}.get(word):
@@ -450,7 +450,6 @@ class Session:
                 self.hear("" if word in ("n", "no") else answer)
                 raise ToolError(f"DENIED: the user refused `{action.title}`. Do not try it another way.")
         self.log.write("approval", title=action.title, preview=clip(action.preview, MEGABYTE), by=by)
-        return None
 
     def ask_on_console(self, action: Action) -> str:
         """Ask at the terminal, naming the answers that this action takes."""
@@ -483,14 +482,13 @@ def lessons(program: str, words: str = "") -> str:
     return re.sub(r"\s*\n\s*", "\n", path.read_text("utf-8-sig", "replace").strip()) if path.exists() else ""
 
 
-def edit_text(arguments: Json) -> None:
+def edit_text(arguments: Json) -> Json:
     """Let the person change a call's command or text; or all its arguments, if it has neither."""
     parts = [part for part in [arguments, *arguments.get("steps", [])] if isinstance(part, dict)]
     places = [(part, key) for part in parts for key in ("command", "content", "new", "text") if key in part]
     for part, key in places:
         part[key] = console.edit(f"{key}: ", str(part[key]))
-    if not places:
-        arguments.update(json.loads(console.edit("arguments: ", compact_json(arguments))))
+    return arguments if places else json.loads(console.edit("arguments: ", compact_json(arguments)))
 
 
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
@@ -596,7 +594,8 @@ def replaced(old: str, new: str, everywhere: bool, text: str) -> tuple[str, str]
         hunks.append(diff(before, after, line))
         pieces += [text[done : match.start()], fresh]
         done, line = match.end(), line + match[0].count("\n")
-    if len(matches) >= (MOST_REPLACEMENTS if everywhere else 2):
+    repeated = len(matches) > 1 or match.re.search(text, match.start() + 2)  # It may overlap itself.
+    if len(matches) >= MOST_REPLACEMENTS if everywhere else repeated:
         raise ToolError(f"`old` is at lines {numbers[:20]}. Add nearby text, or set `all` (under {MOST_REPLACEMENTS}).")
     return "".join([*pieces, text[done:]]), "\n".join(hunks)
 
@@ -647,7 +646,7 @@ class Workspace:
     def search(self, pattern: str, path: str = ".", glob: str = "") -> Action:
         """Find lines that match a regex, in files that git does not ignore."""
         find = partial(regex.compile(pattern, regex.MULTILINE).search, timeout=10)
-        names = translate(f"*/{glob.replace('**/', '*') or '*'}")
+        names = fnmatch.translate(f"*/{glob.replace('**/', '*') or '*'}")
         names = re.sub(r"\\{(.*?)\\}", lambda braces: f"({braces[1].replace(',', '|')})", names)  # As in *.{js,ts}
 
         def hits(file: Path, first: int = 1) -> Iterator[str]:
@@ -897,7 +896,7 @@ class Atspi:
         if not (low & self.SHOWING or origin):
             return
         extents, role, name, size = await self.basics(handle)
-        if not extents or (origin and not all(extents[2:])):
+        if not (extents and role) or (origin and not all(extents[2:])):
             return
         box, name = Box(*(side * scale for side in extents)), re.sub(r"^Gtk[A-Z]\w+$", "", name or "").strip()
         element = Element(self.ROLES.get(role, role), name, moved(box, origin) if origin else box, tuple(handle))
@@ -906,21 +905,30 @@ class Atspi:
         parent.children.append(element)
         await self.read_text(element)
         if (size or 0) > 500 and role in ("table", "tree table", "tree", "list"):  # To list them all could freeze it.
-            left, top, width, height = extents
-            grid = product(range(left + 8, left + width, 32), range(top + 4, top + height, 14))
-            probes = (self.call(handle, "Component.GetAccessibleAtPoint", "iiu", x, y, 0) for x, y in grid)
-            children = list({tuple(child) for child in await asyncio.gather(*probes) if child} - {element.handle})
+            children = await self.cells_in_view(element.handle, *extents)
         else:
             children = await self.call(handle, "Accessible.GetChildren") if size else []
         await asyncio.gather(*(self.read(child, element, scale, origin) for child in children or []))
+
+    async def cells_in_view(self, table: Any, x: int, y: int, width: int, height: int) -> list[Any]:
+        """Find the cells of a huge table that show and are not empty: probe a row, a column, and where they cross."""
+        at = partial(self.call, table, "Component.GetAccessibleAtPoint", "iiu")
+        cross = [*product(range(x, x + width, 20), [y + height // 2]), *product([x + 8], range(y, y + height, 10))]
+        cells = filter(None, await asyncio.gather(*(at(*point, 0) for point in cross)))
+        boxes = filter(None, await asyncio.gather(*(self.call(cell, "Component.GetExtents", "u", 0) for cell in cells)))
+        xs, ys = map(set, zip((x + 8, y), *((max(x, left + 4), top + 4) for left, top, _, _ in boxes)))
+        found = {tuple(cell) for cell in await asyncio.gather(*(at(*point, 0) for point in product(xs, ys))) if cell}
+        lengths = await asyncio.gather(*(self.call(cell, "Text.characterCount") for cell in found))
+        return [cell for cell, length in zip(found, lengths) if length != 0 and cell != table]
 
     async def read_text(self, element: Element) -> None:
         """Read a field's content, unless it is a password, and the description of a button that has only an icon."""
         ask = partial(self.call, element.handle)
         if element.role in ("entry", "password text") and await ask("Accessible.GetRole") == self.PASSWORD_ROLE:
             element.role = "password"
-        elif element.role == "entry" or (element.role in ("paragraph", "table cell") and not element.name):
-            element.value = await ask("Text.GetText", "ii", 0, min(await ask("Text.characterCount") or 0, 4000)) or ""
+        elif element.role in ("entry", "paragraph", "table cell") and (length := await ask("Text.characterCount")):
+            text = await ask("Text.GetText", "ii", 0, min(length, 4000)) or ""
+            element.value = text if element.role == "entry" or text.strip("\ufffc") not in ("", element.name) else ""
         elif element.is_pressable() and not element.name:
             element.name = await ask("Accessible.description") or ""
 
@@ -1019,7 +1027,7 @@ def has_desktop() -> bool:
 # 6 Desktop tools
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
 
-MAP_LINES, LEAST_CONFIDENCE, LESSON_WIDTH = 300, 0.7, 600
+MAP_LINES, LEAST_CONFIDENCE, LESSON_WIDTH, RED = 300, 0.7, 600, (0, 0, 255)
 VERBS = r"send|submit|post|publish|pay|buy|purchase|order|check ?out|transfer|delet|remov|eras|discard|trash|overwrit"
 VERBS += r"|replac|uninstall|clos|quit|exit|don.t save|shut ?down|(log|sign) ?out"
 CHINESE_VERBS = "[发發]送|提交|发布|支付|付款|购买|下单|转账|[删刪]除|移除|清空|丢弃|不保存|覆盖|替换|卸载|关闭|退出"
@@ -1035,12 +1043,14 @@ def plain_name(name: str) -> str:
     return " ".join(re.sub(r"\(_?\w\)|_|(?<=.)[.…:：\s]+$", "", name).casefold().split())
 
 
-def tidy(parent: Element) -> Counter[tuple[str, str]]:
-    """Put a tree in reading order, name fields after their labels, and give twins their rows. Count its names."""
-    parent.children.sort()
+def tidy(parent: Element, view: Box | None = None) -> Counter[tuple[str, str]]:
+    """Drop what is scrolled away or said twice, sort, name fields after labels, and give twins rows. Count names."""
+    view = parent.box if parent.role == "scroll pane" else None if parent.is_pressable() else view
+    showing = (one for one in parent.children if not view or overlap(view, *one.box))
+    parent.children = sorted(one for one in showing if (one.role, one.name) != ("label", parent.name))
     for label, one in pairwise(parent.children):
         one.name = one.name or (label.name if label.role == "label" and one.role in FIELDS else "")
-    counts, total = {child: tidy(child) for child in parent.children}, Counter([(parent.role, parent.name)])
+    counts, total = {child: tidy(child, view) for child in parent.children}, Counter([(parent.role, parent.name)])
     total.update(chain.from_iterable(within.elements() for within in counts.values()))
     for child, within in counts.items():  # A twin's row is its largest ancestor that holds no other twin, or its line.
         for twin in filter(Element.is_listed, child.walk()):
@@ -1207,8 +1217,8 @@ class View(Grants):
         """Keep a picture of the window, with elements boxed and numbered."""
         pixels = self.pixels()
         for element in filter(None, marked):
-            cv2.rectangle(pixels, box := moved(element.box, self.window.box, -1), (0, 0, 255))
-            cv2.putText(pixels, element.ref, (box.x, max(10, box.y - 2)), cv2.FONT_HERSHEY_PLAIN, 0.9, (0, 0, 255))
+            cv2.rectangle(pixels, box := moved(element.box, self.window.box, -1), RED)
+            cv2.putText(pixels, element.ref, (box.x + box.width - 12, box.y + 9), cv2.FONT_HERSHEY_PLAIN, 0.7, RED)
         return keep_picture(pixels)
 
     def state(self, with_pixels: bool) -> object:
@@ -1334,7 +1344,7 @@ class Desktop(Locator):
         """Describe the window in text, and in a numbered picture too if that is asked for or the tree has nothing."""
         pictures = list[str]()
         if not any(find in str(one).casefold() for one in self.read()) or image:
-            pictures = [self.picture([one for one in self.sight() if one.is_listed()])]
+            pictures = [self.picture([one for one in self.sight() if one.is_listed() and not one.children])]
             self.shown = (self.window.id, self.window.box[2:]), self.pixels()
         scope = [one for top in self.elements if top.ref == root for one in top.walk()] if root else self.elements
         lines = [f"{e.ref} {e}" for e in scope if e.is_listed() and find in str(e).casefold()] or ["NOT_FOUND: nothing"]
@@ -1368,13 +1378,14 @@ class Desktop(Locator):
             action.allowed = all(name in self.session.config.allow for name in names)
         return action
 
-    def point_out(self, arguments: Json) -> None:
+    def point_out(self, arguments: Json) -> Json:
         """Let the person show the right control, in place of the model's choice."""
         for step in (step for step in arguments["steps"] if step.keys() & {"ref", "target", "x"}):
             if not console.ask(f"{compact_json(step)}: point at the right control and press Enter, or n to keep it."):
                 if not (element := element_at(self.read() or self.sight(), self.platform.pointer())):
                     raise ToolError("NOT_FOUND: the user pointed at no control of this window. Ask what they meant.")
                 step.update(ref=element.ref, target=element.name)
+        return arguments
 
     def batch(self, steps: list[Step], intent: str) -> Result:
         """Do steps until one fails, and report on each and on what changed."""
@@ -1386,8 +1397,9 @@ class Desktop(Locator):
                     self.ask(step, {item: ""})  # Answering would close the menu, so this is asked before it opens.
                 for part in step.parts():
                     self.wait(part) if part.do == "wait" else self.perform(part, intent)
-            except (ToolError, LookupError, KeyboardInterrupt) as error:
-                raise type(error)("\n".join([*lines, f"{step}: {self.progress}: {str(error) or 'stopped'}"])) from None
+            except (Exception, KeyboardInterrupt) as error:
+                report = "\n".join([*lines, f"{step}: {self.progress}: {str(error) or 'interrupted'}"])
+                raise (ToolError if isinstance(error, Exception) else KeyboardInterrupt)(report) from None
             lines.append(f"{step}: {self.progress}")
         self.elements = [] if self.state(False) == "closed" else self.elements or self.sight()
         seen, heading = self.tell(), str(self.window) if self.elements else "The window has closed, or is empty."
@@ -1428,7 +1440,7 @@ class Desktop(Locator):
         if self.ask(step, risks(step, target, self.elements)):
             return self.perform(step, intent)  # Answering took time and moved the focus, so everything is found anew.
         was = {"ref": "", "target": target.name, "was": [target.role, target.name, target.row]} if target else {}
-        record = {"step": vars(step) | was, "pictures": [self.picture([target])]}
+        record: Json = {"step": vars(step) | was, "pictures": [self.picture([target])]}
         state = partial(self.state, bool(target and not target.handle) or step.do == "drag")
         before = state()
         with ExitStack() as afterwards:
@@ -1481,15 +1493,15 @@ MCP_REVISIONS = ["2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05"]
 MCP_IDENTITY = {"name": "deskhand", "version": __version__}
 MCP_STATELESS = {"protocolVersion": "2026-07-28", "clientCapabilities": {}, "clientInfo": MCP_IDENTITY}
 MCP_ENVIRONMENT = r"HOME|LOGNAME|PATH(EXT)?|SHELL|TERM|TEMP|USER(NAME|PROFILE)?|(LOCAL)?APPDATA|COMSPEC|SYSTEMROOT"
-LARGEST_MESSAGE, EMPTY_FORM = 64 * MEGABYTE, {"type": "object", "properties": {}}
+LARGEST_MESSAGE = 64 * MEGABYTE
 
 
 class Peer:
     """One end of JSON-RPC on a pair of pipes. It reads both framings, and answers in the one that it hears."""
 
-    def __init__(self, source: Any, sink: Any, handlers: Json, trace: Callable[[bytes], object] = len) -> None:
+    def __init__(self, source: Any, sink: Any, handlers: Json, trace: Any = len, framed: bool = False) -> None:
         self.sink, self.handlers, self.trace = sink, Json(ping=lambda _: {}) | handlers, trace
-        self.framed, self.ids, self.pending = False, count(1), dict[int, futures.Future[Json]]()
+        self.framed, self.ids, self.pending = framed, count(1), dict[int, futures.Future[Json]]()
         self.outbox, self.worker = futures.ThreadPoolExecutor(1), futures.ThreadPoolExecutor(1)  # Each keeps its order.
         self.closed = threads.submit(self.listen, source)
 
@@ -1510,7 +1522,7 @@ class Peer:
         finally:
             if not answer.done():
                 self.send(method="notifications/cancelled", params={"requestId": number})
-        if "error" in reply:
+        if reply.get("error"):
             raise ToolError(compact_json(reply["error"]))
         return reply["result"]
 
@@ -1522,7 +1534,7 @@ class Peer:
                 line, self.framed = source.read(min(int(header[1]), LARGEST_MESSAGE)), True
             self.trace(b"< " + line)
             with suppress(ValueError, KeyError, TypeError, RecursionError):
-                if "method" not in (message := json.loads(line)):
+                if "result" in (message := json.loads(line)) or "error" in message:
                     self.pending.pop(message["id"]).set_result(message)
                 elif "id" in message:
                     self.worker.submit(self.answer, message["id"], message["method"], message.get("params") or {})
@@ -1561,44 +1573,44 @@ class McpServer:
         while line := errors.readline(MEGABYTE):
             self.trace(b"! " + line)
 
-    def start(self, framing: str) -> None:
-        """Run the server and greet it. With no `framing`, try lines, then a nudge, then a fresh process."""
+    def start(self, framing: str) -> list[Tool]:
+        """Run the server, greet it and page through its tools. With no `framing`, lines are followed by a nudge."""
+        self.trace(f"starting {self.command}".encode())
         env = {key: value for key, value in os.environ.items() if re.fullmatch(MCP_ENVIRONMENT, key)} | self.env
         program = shutil.which(self.command[0], path=env.get("PATH")) or self.command[0]  # Windows has npx.cmd.
         pipes: Json = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        job, started = Job([program, *self.command[1:]], env, cwd=self.entry.get("cwd"), **pipes), time.monotonic()
-        at_exit.callback(job.end)
+        at_exit.callback((job := Job([program, *self.command[1:]], env, cwd=self.entry.get("cwd"), **pipes)).end)
         threads.submit(self.drain, job.stderr)
-        self.peer = Peer(job.stdout, job.stdin, {}, self.trace)
-        self.peer.framed = framing.lower() == "content-length"
+        self.peer = peer = Peer(job.stdout, job.stdin, {}, self.trace, framing.lower() == "content-length")
+        # Before it is killed, its input ends, and it has a second to finish.
+        at_exit.callback(lambda: futures.wait([peer.outbox.submit(peer.sink.close), peer.closed], 1))
         hello = {"protocolVersion": MCP_REVISIONS[0], "capabilities": {}, "clientInfo": MCP_IDENTITY}
         try:
-            self.peer.request("initialize", hello, min(patience(), 15 if self.peer.framed else 60), nudge=not framing)
-            self.peer.send(method="notifications/initialized")
+            peer.request("initialize", hello, min(patience(), 15 if peer.framed else 60), nudge=not framing)
+            peer.send(method="notifications/initialized")
         except ToolError:  # A server of the stateless revision has no handshake.
             self.meta = {"_meta": {f"io.modelcontextprotocol/{key}": value for key, value in MCP_STATELESS.items()}}
-        except TimeoutError:
-            died_of_nudge = self.peer.closed.done() and time.monotonic() - started > 2
-            job.end()
-            if framing:
-                raise
-            self.start("line" if died_of_nudge else "content-length")
+        pages = {None: (page := peer.request("tools/list", self.meta, 60))}
+        while (cursor := page.get("nextCursor")) not in pages and len(pages) < 1000:
+            pages[cursor] = page = peer.request("tools/list", self.meta | {"cursor": cursor}, 60)
+        return [self.tool(listed) for page in pages.values() for listed in page["tools"]]
 
     def tools(self) -> list[Tool]:
-        """Start the server and page through its tools. If it fails, say so, and go on without it."""
+        """Try each framing on a fresh process. If the server fails, say so, and go on without it."""
         try:
-            self.start(self.entry.get("framing", ""))
-            pages = {None: (page := self.peer.request("tools/list", self.meta, 60))}
-            while (cursor := page.get("nextCursor")) not in pages and len(pages) < 1000:
-                pages[cursor] = page = self.peer.request("tools/list", self.meta | {"cursor": cursor}, 60)
-            return [self.tool(listed) for page in pages.values() for listed in page["tools"]]
+            for framing in [] if "framing" in self.entry else ["", "line"]:
+                with suppress(TimeoutError):
+                    if not framing or self.peer.closed.done():  # Lines alone can help only if it died of the nudge.
+                        return self.start(framing)
+            return self.start(self.entry.get("framing", "content-length"))
         except Exception as error:
             hint = "Install Node.js." if self.command[0] == "npx" and not shutil.which("npx") else self.epitaph()
             console.show(f"Going on without the MCP server {self.name}: {error}. {hint}", "error")
             return []
 
     def epitaph(self) -> str:
-        """Tell what the server said last."""
+        """Tell what the server said last, once that has had time to arrive."""
+        time.sleep(0.3)
         return "Its stderr ends: " + "\n".join(re.findall("(?m)^! (.*)", self.traffic.read_text("utf-8")))[-600:]
 
     def tool(self, listed: Json) -> Tool:
@@ -1619,10 +1631,11 @@ class McpServer:
         except TimeoutError as error:
             raise ToolError(f"The server died or hung ({error}). The call may have run. {self.epitaph()}") from None
         parts = [part.get("resource", part) for part in result.get("content") or []]
-        pictures = [keep_picture(base64.b64decode(part["data"])) for part in parts if part.get("type") == "image"]
-        texts = [part.get("text") or f"[{part.get('mimeType', 'link')} {part.get('uri', '')}]" for part in parts]
-        if "structuredContent" in result and not any("text" in part for part in parts):
-            texts.append(compact_json(result["structuredContent"]))
+        images = [one["data"] for one in parts if "data" in one and re.search("png|jpe?g|webp", one["mimeType"])]
+        pictures = [keep_picture(base64.b64decode(data)) for data in images]
+        texts = [part.get("text", f"[{part.get('mimeType', 'link')} {part.get('uri', '')}]") for part in parts]
+        structured = compact_json(result.get("structuredContent") or "")  # Most servers have said it in the text too.
+        texts += [structured] * (len({*re.findall(r"\w+", structured)} - {*re.findall(r"\w+", str(texts))}) > 1)
         ok = not result.get("isError") and result.get("resultType", "complete") == "complete"
         return Result(text := "\n".join(texts), ok, clip(text, RESULT_WIDTH).split("\n") + pictures, pictures)
 
@@ -1630,10 +1643,11 @@ class McpServer:
 def variable(match: re.Match[str]) -> str:
     """Give the value of `${NAME}`, `${env:NAME}`, `${NAME:-default}` or `${input:id}`, fit to stand in JSON."""
     kind, name, default = match.groups()
-    value = ({"userHome": str(Path.home()), "workspaceFolder": os.getcwd()} | os.environ).get(name) or default
-    if value is None and not (kind == "input:" and sys.stdin.isatty()):
+    known = {"userHome": str(Path.home()), "workspaceFolder": os.getcwd()} | os.environ
+    known |= {name: console.edit(f"{name}: ", is_password=True)} if kind == "input:" and sys.stdin.isatty() else {}
+    if name not in known and default is None:
         raise ToolError(f"the variable {name} is not set")
-    return json.dumps(console.edit(f"{name}: ", is_password=True) if value is None else value)[1:-1]
+    return json.dumps(known.get(name, ""))[1:-1] or default or ""
 
 
 def mcp_entries(given: str | None) -> Json:
@@ -1643,9 +1657,9 @@ def mcp_entries(given: str | None) -> Json:
     for path in [Path(given)] if given else filter(Path.is_file, dict.fromkeys(usual)):
         try:
             file = json5.loads(path.read_text("utf-8-sig").rstrip() or "{}")
-            entries |= {entry["name"]: entry for entry in file.get("mcp_servers", [])}
-            entries |= file.get("mcpServers", {}) | file.get("servers", {})
-            entries = {name: entry for name, entry in entries.items() if not entry.get("disabled")}
+            listed = {entry["name"]: entry for entry in file.get("mcp_servers", [])}
+            found = listed | file.get("mcpServers", {}) | file.get("servers", {})
+            entries |= {name: entry for name, entry in found.items() if not entry.get("disabled")}
         except Exception as error:
             raise Stop(f"Mend the MCP servers in {path}: {str(error).replace('<string>:', 'line ')}", 2) from None
     return entries
@@ -1683,7 +1697,7 @@ def serve_mcp(session: Session) -> None:
         return {"content": [{"type": "text", "text": result.text}, *images], "isError": not result.ok}
 
     def elicit(action: Action) -> str:
-        question = {"message": visible(f"{action.title}\n{action.preview}"), "requestedSchema": EMPTY_FORM}
+        question = {"message": visible(f"{action.title}\n{action.preview}"), "requestedSchema": NO_FIELDS}
         with suppress(ToolError, TimeoutError):
             if "elicitation" in client:
                 return "y" if peer.request("elicitation/create", question, patience())["action"] == "accept" else "n"
@@ -1763,7 +1777,6 @@ def find_backend(given: str | None, ports: Iterable[int] = (11434, 8000, 8080, 1
         with suppress(Exception):  # Anything at all may be listening there.
             if (backend := Backend(f"http://127.0.0.1:{port}/v1")).models or backend.ollama:
                 return backend
-    return None
 
 
 def default_model() -> tuple[str, str]:
@@ -1915,7 +1928,7 @@ class Model:
 
     def adapt(self, error: str, tokens: int) -> bool:
         """Change what a server has complained of, and tell whether to try again."""
-        if re.search(r"(?i)context.(length|size|window)|too (long|large|many tokens)|^413", error):
+        if re.search(r"(?i)context.(length|size|window)|(prompt|request|input).{,20} too (long|large)|^413", error):
             self.context = min(tokens, self.context) * 9 // 10
         elif "reasoning_effort" in error and "reasoning_effort" not in self.options:  # GPT-5.4 and later, with tools.
             self.options["reasoning_effort"] = "none"
@@ -1960,9 +1973,10 @@ class Prompt:
         self.session, self.model, self.system = session, model, SYSTEM
         # Of the events before `start`, only the user's words are left. Results before `faded` are cut to a few lines.
         self.start = self.faded = 0
-        for path in filter(Path.is_file, Path().glob("[Aa][Gg][Ee][Nn][Tt][Ss].[Mm][Dd]")):
-            if Path.cwd() in path.resolve().parents and not SECRET_FILE.search(str(path.resolve())):
-                self.system += f"\n\n{path}:\n{clip(next(text_blocks(path), ''), model.context // 2, 'Read it')}"
+        for path in filter(Path.is_file, map(Path.resolve, Path().glob("[Aa][Gg][Ee][Nn][Tt][Ss].[Mm][Dd]"))):
+            with suppress(ToolError):  # A link must not lead out of the project, or to a secret.
+                if Path.cwd() in path.parents and not SECRET_FILE.search(str(path)):
+                    self.system += "\n\nAGENTS.md:\n" + clip(next(text_blocks(path), ""), model.context // 2, "Read it")
 
     def turns(self) -> list[int]:
         """Find where each reply that is still in the prompt stands in the log."""
@@ -2061,8 +2075,8 @@ class Agent:
         """Ask, then execute. Return the answer, if that is what the model gave."""
         started, reply = time.monotonic(), self.ask()
         text, calls = reply.repaired(self.session.tools)
-        seconds = round(time.monotonic() - started, 3)
-        self.session.log.write("reply", text=text, calls=calls, raw=vars(reply), seconds=seconds)
+        tokens = {side: reply.usage.get(f"{side}_tokens") or 0 for side in ("prompt", "completion")}
+        self.session.log.write("reply", started, text=text, calls=calls, raw=vars(reply), tokens=tokens)
         if not calls and text and reply.finish != "length" and not text.startswith("<tool_response>"):
             return text
         console.show("" if console.live else text)
@@ -2109,8 +2123,8 @@ class Agent:
 def find_log(run: str, echo: bool = False) -> Log:
     """Open a run by its id, its path or "last", which is this folder's latest task."""
     path = Path(run).resolve() if os.path.isfile(run) else HOME / "runs" / f"{run}.jsonl"
-    if run.lower() == "last":  # A task's id ends with its folder's mark.
-        path = max(HOME.glob(f"runs/*-{folder_mark()}.jsonl"), key=os.path.getmtime, default=path)
+    here = sorted(HOME.glob(f"runs/*-{folder_mark()}.jsonl"), key=os.path.getmtime) if run.lower() == "last" else []
+    path = next((one for one in reversed(here) if b'"event": "user"' in one.read_bytes()), path)
     if not path.is_file():
         raise Stop(f"There is no run {run!r} here. Give an id or a path from {HOME / 'runs'}.", 2)
     if not (log := Log(path, echo)).events or log.events[0].get("format") != LOG_FORMAT:
@@ -2119,7 +2133,7 @@ def find_log(run: str, echo: bool = False) -> Log:
 
 
 def folder_mark() -> str:
-    """Give the working folder a short name."""
+    """Give the working folder a short name, which ends the id of each of its tasks."""
     return digest(os.fsencode(Path.cwd()))[:8]
 
 
@@ -2133,12 +2147,6 @@ def open_session(config: Config, mode: str, log: Log | None = None) -> Session:
     return Session(config, log)
 
 
-def tokens_of(events: list[Json]) -> dict[str, int]:
-    """Add up the tokens that the server reported."""
-    usages = [event["raw"]["usage"] for event in events if event["event"] == "reply"]
-    return {side: sum(usage.get(f"{side}_tokens") or 0 for usage in usages) for side in ("prompt", "completion")}
-
-
 def close_run(log: Log, end: Stop) -> None:
     """Tell what really happened, from the log and not from the model, and make room among the pictures."""
     results, titles = log.of("result"), [event["title"] for event in log.of("approval")]
@@ -2150,9 +2158,9 @@ def close_run(log: Log, end: Stop) -> None:
         "failed or refused": [f"{one['tool']} {one['arguments']!s:.80}" for one in results if not one["ok"]],
         "left running": [f"process {job['pids'][-1]} ({job['command']}), output in {job['output']}" for job in jobs],
     }
-    tokens = tokens_of(log.events)
+    tokens = {side: sum(reply["tokens"][side] for reply in log.of("reply")) for side in ("prompt", "completion")}
     console.show(f"Run {log.events[0]['id']}: {tokens['prompt']:,} tokens in, {tokens['completion']:,} out", "title")
-    for label, items in summary.items():
+    for label, items in list(summary.items())[: None if jobs else -1]:
         console.show(f"  {label} ({len(items)}): {clip('; '.join(items), 1000, 'See --review') or 'nothing'}")
     log.write("end", reason=end.reason or "done", status=end.status, summary=summary | {"tokens": tokens})
     room = PICTURES_KEPT
@@ -2168,9 +2176,9 @@ def as_stop(error: BaseException | None) -> Stop:
     return error if isinstance(error, Stop) else usual
 
 
-def equip(session: Session) -> Session:
-    """Offer the tools that this run has."""
-    starting, space, desktop = list(start_mcp_servers(session)), Workspace(session), Desktop(session)
+def equip(session: Session, starting: list[futures.Future[list[Tool]]]) -> Session:
+    """Offer our own tools, and those of the MCP servers that are starting."""
+    space, desktop = Workspace(session), Desktop(session)
     own: list[Callable[..., Action]] = [space.read_file, space.search, space.edit_file, space.write_file, space.shell]
     own += [desktop.look, desktop.act] if has_desktop() and not session.config.no_desktop else []
     for one in chain(map(tool, own), *[console.wait("starting MCP servers", server) for server in starting]):
@@ -2197,10 +2205,11 @@ def converse(config: Config) -> None:
         os.chdir(earlier.events[0]["folder"])
         earlier.rewrite()
     gc.set_threshold(200_000)  # Importing the SDK makes no garbage, and looking for some costs a tenth of its time.
-    _ = httpx2.Client, pydantic.TypeAdapter  # What both threads need is imported before they part.
-    threads.submit(importlib.import_module, "openai")
     model, loading = connect(config)
-    agent = Agent(session := equip(open_session(config, "task", earlier)), model)
+    starting = list(start_mcp_servers(session := open_session(config, "task", earlier)))
+    _ = pydantic.TypeAdapter  # What both threads need is imported before they part.
+    threads.submit(importlib.import_module, "openai")
+    agent = Agent(equip(session, starting), model)
     for task in tasks(config, session.log):
         if task:
             session.log.write("user", text=task)
@@ -2241,6 +2250,7 @@ def values_in(name: str, arguments: Json) -> list[str]:
 
 def replay(old: Log, session: Session) -> None:
     """Repeat what succeeded. A value that is not in the task is used only if all that came before it looks the same."""
+    equip(session, list(start_mcp_servers(session)))
     task, steps, titles, difference = "\n".join(event["text"] for event in old.of("user")), list[Json](), Json(), ""
     for event in old.of("step", "result"):
         if event["event"] == "step":
@@ -2264,30 +2274,23 @@ def replay(old: Log, session: Session) -> None:
             difference = f"{event['tool']} showed {list(then - now)[:5]} then, but {list(now - then)[:5]} now"
 
 
-REVIEW_HEAD = """<!doctype html><meta charset=utf-8><title>Deskhand run</title><style>h2 {font-size: 1em}
-body {font: 15px sans-serif; max-width: 60em; margin: auto} pre {white-space: pre-wrap} img {max-width: 100%}
-ins {color: green; text-decoration: none} del {color: red; text-decoration: none} .result {border-bottom: 1px solid}
-</style><meta http-equiv=Content-Security-Policy content="script-src 'none'; img-src data:">"""
-REVIEW_HEADINGS = {
-    "user": "The user said",
-    "reply": "The model replied in {seconds} s, with {tokens[prompt]} tokens in and {tokens[completion]} out",
-    "approval": "{title} (approved by: {by})",
-    "step": "Step: {step[do]} {step[target]} {step[text]} ({status})",
-    "result": "Call {number}: {tool} {arguments!s:.300} (ok: {ok}, {seconds} s)",
-    "end": "Ended with status {status}: {reason}",
-}
+REVIEW_HEAD = """<!doctype html><meta charset=utf-8><title>Deskhand run</title><style>img {max-width: 100%}
+body {font: 15px sans-serif; max-width: 60em; margin: auto} pre {white-space: pre-wrap} small {color: #555}
+ins {color: green} del {color: red} ins, del {text-decoration: none} .result {border-bottom: 1px solid #ccc}</style>"""
+REVIEW_FACTS = ("title", "by", "tool", "arguments", "ok", "status", "reason", "seconds", "tokens")
 
 
 def review(log: Log) -> None:
     """Write a run as one self-contained page, and at a terminal take the person's note on what went wrong."""
     page, programs = [REVIEW_HEAD, f"<h1>Run {html.escape(log.path.stem)}</h1>"], Json()
-    for event in log.of(*REVIEW_HEADINGS):
-        programs |= {str(len(programs) + 1): event["program"]} if event["event"] == "result" else {}
-        heading = REVIEW_HEADINGS[event["event"]].format(**event, number=len(programs), tokens=tokens_of([event]))
-        heading, body = map(html.escape, map(visible, (heading, event.get("preview") or event.get("text", ""))))
+    for event in log.of("user", "reply", "approval", "step", "result", "note", "end"):
+        programs |= {str(len(programs) + 1): event["app"]} if event["event"] == "result" else {}
+        heading = f"call {len(programs)}" if (kind := event["event"]) == "result" else kind
+        facts = " · ".join(f"{key}: {event[key]!s:.300}" for key in REVIEW_FACTS if key in event)
+        facts, body = map(html.escape, map(visible, (facts, event.get("preview") or event.get("text", ""))))
         body = re.sub(r"(?m)^\+.*", r"<ins>\g<0></ins>", re.sub(r"(?m)^-.*", r"<del>\g<0></del>", body))
-        images = "".join(f'<img src="{JPEG_URL}{data}">' for data in picture_data(event.get("pictures", [])))
-        page.append(f"<section class={event['event']}><h2>{heading}</h2><pre>{body}</pre>{images}</section>")
+        body += "".join(f'\n<img src="{JPEG_URL}{data}">' for data in picture_data(event.get("pictures", [])))
+        page.append(f"<section class={kind}><p><b>{heading}</b> <small>{facts}</small><pre>{body}</pre></section>")
     (path := state_folder("reviews") / f"{log.path.stem}.html").write_text("\n".join(page), "utf-8")
     print(path, flush=True)
     if sys.stdin.isatty():
@@ -2336,7 +2339,7 @@ def dispatch(config: Config) -> None:
     provide(REQUIREMENTS, partial(console.confirm, yes=config.yes))
     if config.serve_mcp:
         return serve_mcp(open_session(config, "serve"))
-    return replay(find_log(config.replay), equip(open_session(config, "replay"))) if config.replay else converse(config)
+    return replay(find_log(config.replay), open_session(config, "replay")) if config.replay else converse(config)
 
 
 def terminated(number: int, frame: object) -> NoReturn:
