@@ -1248,7 +1248,7 @@ class Step:
 
     def __str__(self) -> str:
         """The step as it was given."""
-        unset = vars(Step(self.do, was=self.was))
+        unset = vars(Step(self.do))
         return " ".join([self.do, *(f"{key}={value!r}" for key, value in vars(self).items() if value != unset[key])])
 
     def parts(self) -> list["Step"]:
@@ -1366,7 +1366,7 @@ class Desktop(Locator):
         self.select(window)
         self.refuse_own_window()
         known = {one.ref: one for one in self.told.values()}
-        names = [known[one.ref].name if one.ref in known else one.target.split(" > ")[-1] for one in steps]
+        names = [known[one.ref].name if one.ref in known else one.ref or one.target.split(" > ")[-1] for one in steps]
         lines = [f"{one} {known.get(one.ref, '')}" for one in steps] + [f"intent: {intent}"] * bool(intent)
         preview = "\n".join(lines + [f"confidence: {confidence}"] * (confidence < 1))
         action = Action(f"act in {self.window.title}", partial(self.batch, steps, intent), "sensitive", preview)
@@ -1375,7 +1375,7 @@ class Desktop(Locator):
         unasked = {word[0] for word in RISKY.finditer(intent.lower())} - set(" ".join(names).lower().split())
         if not unasked and confidence >= LEAST_CONFIDENCE:
             action.kind, action.scope = "action", f"w{self.window.id}"
-            action.allowed = all(name in self.session.config.allow for name in names)
+            action.allowed = {*names, *(one.was[1] for one in steps if one.was)} <= {*self.session.config.allow}
         return action
 
     def point_out(self, arguments: Json) -> Json:
