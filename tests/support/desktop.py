@@ -13,6 +13,7 @@ import itertools
 import json
 import os
 import queue
+import random
 import re
 import shutil
 import signal
@@ -116,7 +117,10 @@ class Desktop:
         return outer | self.variables
 
     def boot(self):
-        options = f"-displayfd 1 -screen 0 {self.size}x24 -nolisten tcp -noreset".split()
+        # Left to choose, Xvfb takes over the socket file of a server in another network namespace, and its clients.
+        numbers = random.SystemRandom().sample(range(100, 50_000), 9)
+        free = next(number for number in numbers if not os.path.exists(f"/tmp/.X11-unix/X{number}"))
+        options = f":{free} -displayfd 1 -screen 0 {self.size}x24 -nolisten tcp -noreset".split()
         self.variables["DISPLAY"] = f":{int(self.spawn('Xvfb', *options, stdout=PIPE).stdout.readline())}"
         address = self.variables["DBUS_SESSION_BUS_ADDRESS"]
         bus = self.spawn("dbus-daemon", "--session", "--nofork", "--print-address", "--address", address, stdout=PIPE)
