@@ -65,6 +65,15 @@ def test_an_unset_variable_is_named_and_its_server_skipped(deskhand, spelling):
     assert done.returncode == 0 and "MISSING" in done.stderr and not mock.heard("start")
 
 
+def test_an_input_is_asked_for_at_a_terminal_and_not_shown(deskhand):
+    mock = Mock(deskhand)
+    child = deskhand.terminal(*configure(deskhand, mock=mock.entry | {"env": {"KEY": "${input:api-key}"}}), "the task")
+    child.expect("api-key:")
+    child.send("open-sesame\r")
+    assert finish(child) == 0 and "sesame" not in child.before
+    assert mock.heard("start")[0]["env"]["KEY"] == "open-sesame"
+
+
 def test_a_child_gets_its_cwd_and_env_and_little_else(deskhand):
     deskhand.env |= {"OPENAI_API_KEY": "sk-0123456789abcdef", "AWS_SECRET_ACCESS_KEY": "private"}
     mock, folder = Mock(deskhand), deskhand.file("sub/file", "").parent
