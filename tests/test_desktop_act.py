@@ -8,17 +8,12 @@ MENU = {"File": {"Open": None, "Export": {"As text": None, "As picture": None}},
 TWINS = ["label:Alice", {"is": "button:Edit", "id": "first"}], ["label:Bob", {"is": "button:Edit", "id": "second"}]
 
 
-def field(client, app, toolkit):
-    """The ref of the field called Name. With no tree it is the first box."""
-    return client.look(app).ref('entry "Name"' if toolkit in TREES else "box")
-
-
 @pytest.mark.parametrize("toolkit", TOOLKITS)
 def test_a_batch_fills_in_a_form_and_says_what_changed(desktop, toolkit):
     save = {"is": "button:Save", "then": [["set", "Ready", "Stored"]]}
-    app, client = desktop.served(toolkit, ["entry:Name"], ["check:Agree"], [save], ["label:Ready"])
+    app, client = desktop.served(toolkit, ["entry:Name"], ["check:Agree"], [save], ["label:Ready"], answer=True)
     seen = client.look(app)
-    steps = type_in(field(client, app, toolkit), "Ada", enter=True), click(seen.ref("Agree")), click("Save")
+    steps = type_in("Name", "Ada", enter=True), click(seen.ref("Agree")), click("Save")
     result = client.act(app, *steps)
     assert result.ok and result.refs('"Stored"'), result
     app.expect(["enter", "Name"], ["check", "Agree", True], ["click", "Save"])
@@ -27,11 +22,11 @@ def test_a_batch_fills_in_a_form_and_says_what_changed(desktop, toolkit):
 
 @pytest.mark.parametrize("toolkit", TOOLKITS)
 def test_typing_replaces_a_fields_text_in_any_script_and_leaves_the_clipboard(desktop, toolkit):
-    app, client = desktop.served(toolkit, ["entry:Name"], ["button:Save"])
+    app, client = desktop.served(toolkit, [{"is": "entry:Name", "paint": True}], ["button:Save"])
     desktop.copy(kept := "the user's 剪贴板\n".encode())
-    name = field(client, app, toolkit)
     for text in ["--help <a> $HOME 'b' \\n", "你好，世界 É 🙂", ""]:
-        result = client.act(app, type_in(name, text))
+        at = {"target": "Name"} if toolkit in TREES else magenta(client.look(app).images[0], 0.9)
+        result = client.act(app, {"do": "type", "text": text, **at})
         assert result.ok and app.text("Name") == text, result
         assert ("verified" in result) == (toolkit in TREES), "only what was read back is verified"
     assert desktop.paste() == kept
@@ -41,7 +36,7 @@ def test_typing_replaces_a_fields_text_in_any_script_and_leaves_the_clipboard(de
 def test_typing_with_no_element_adds_at_the_focus(desktop, toolkit):
     app, client = desktop.served(toolkit, ["entry:Name"], ["button:Save"])
     steps = type_in("", "-ab"), key("Backspace"), type_in("", "中文"), type_in("", "é"), key("shift+z"), key("Return")
-    assert (result := client.act(app, click(field(client, app, toolkit)), *steps)).ok, result
+    assert (result := client.act(app, click("Name"), *steps)).ok, result
     app.expect(["enter", "Name"])
     assert app.text("Name") == "-a中文éZ"
 
@@ -66,7 +61,7 @@ def test_a_slow_application_is_waited_for_and_nothing_is_typed_twice(desktop, to
 
 def test_a_slow_window_with_no_tree_is_not_pasted_the_users_clipboard(desktop):
     app, client = desktop.served("tk", ["entry:Name"])
-    client.act(app, click(field(client, app, "tk")))
+    assert client.act(app, click("Name")).ok
     desktop.copy(b"the user's")
     app.order("later", 1, ["busy", 2.5])
     client.act(app, type_in("", "你好"))
@@ -82,7 +77,7 @@ def test_text_that_the_field_changes_is_not_verified(desktop):
 
 @pytest.mark.parametrize("toolkit", ["gtk3", "gtk4", "qt", "tk"])
 def test_a_menu_path_is_followed(desktop, toolkit):
-    app, client = desktop.served(toolkit, ["list:3"], menu=MENU)
+    app, client = desktop.served(toolkit, *[["label:"]] * 5, menu=MENU)
     assert (result := client.act(app, click("File > Export > As picture"), click("View > Zoom"))).ok, result
     app.expect(["menu", "As picture"], ["menu", "Zoom"])
 

@@ -179,8 +179,7 @@ def test_enter_and_space_count_as_pressing_the_focused_control(desktop, toolkit)
 )
 def test_enter_in_a_field_counts_as_pressing_send(desktop, toolkit, name):
     app, client = desktop.served(toolkit, ["entry:Message"], [f"button:{name}"])
-    field = client.look(app).ref("entry" if toolkit in TREES else "box")
-    assert "DENIED" in client.act(app, type_in(field, "hello there", enter=True))
+    assert "DENIED" in client.act(app, type_in("Message", "hello there", enter=True))
     for step in key("enter"), type_in("", "again\n"):
         assert_denied(client.act(app, step))
     app.expect()
