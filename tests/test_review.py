@@ -32,6 +32,8 @@ class Page(HTMLParser):
         self.path, self.text, self.tags, self.attributes = Path(done.stdout.strip()), "", set(), []
         flags = "--headless --no-sandbox --disable-gpu --disable-background-networking --no-proxy-server --dump-dom"
         own = [f"--user-data-dir={deskhand.project.parent / 'browser'}", "--host-resolver-rules=MAP * ~NOTFOUND"]
+        self.screenshot = deskhand.project.parent / "page.png"
+        own += [f"--screenshot={self.screenshot}", "--disable-lcd-text"]
         command = ["chromium", *flags.split(), *own, self.path.as_uri()]
         self.feed(subprocess.run(command, env=clean_environment(), capture_output=True, timeout=120).stdout.decode())
 
@@ -105,13 +107,16 @@ def test_a_gui_step_shows_its_window_with_the_target_marked_and_a_windows_markup
     button = numpy.argwhere((red > 200) & (blue > 200) & (green < 60))
     mark = numpy.argwhere((red - green > 50) & (red - blue > 50))
     assert clicked.shape[1::-1] == app.box[2:]
-    assert abs(mark.max(0) - button.max(0)).max() < 8 and abs(mark.min(0) - button.min(0)).max() < 20
+    margins = numpy.concatenate([button.min(0) - mark.min(0), mark.max(0) - button.max(0)])
+    assert margins.min() > -3 and margins.max() < 24  # The box goes round it, and its ref may stand beside the box.
 
 
-def test_a_listing_is_not_coloured_as_if_it_were_a_diff(deskhand):
+@pytest.mark.parametrize("is_diff", [True, False])
+def test_a_diff_is_coloured_and_a_list_that_looks_like_one_is_not(deskhand, is_diff):
     deskhand.file("list.md", "- milk\n+ eggs\n")
-    deskhand.do(call("read_file", path="list.md"))
-    assert not Page(deskhand).tags & {"ins", "del"}
+    deskhand.do(call("write_file", path="list.md", content="tea") if is_diff else call("read_file", path="list.md"))
+    _, green, red = cv2.imread(str(Page(deskhand).screenshot)).astype(int).transpose(2, 0, 1)
+    assert (red - green > 100).any() == (green - red > 60).any() == is_diff
 
 
 def test_at_a_terminal_it_asks_which_call_went_wrong_and_keeps_the_note(deskhand):
