@@ -70,7 +70,8 @@ def test_a_password_is_typed_but_never_read_or_logged(desktop, toolkit):
     app.order("set", "Password", "old-secret" if toolkit in TREES else "")  # By sight there would be only stars.
     seen = client.look(app, image=True)
     typed = client.act(app, type_in("Password", "new-secret"))
-    assert typed.ok and app.text("Password") == "new-secret", typed
+    assert typed.ok and "verified" not in typed, typed
+    until(lambda: app.text("Password") == "new-secret")
     assert not re.search("(old|new)-secret", seen + client.look(app) + client.log())
 
 
@@ -85,9 +86,9 @@ def test_of_ten_thousand_rows_only_those_that_show_are_read(desktop, toolkit):
     app.expect(["select", "Row 5"])
 
 
-@pytest.mark.parametrize("toolkit", ["gtk3", "gtk4", "qt"])
+@pytest.mark.parametrize("toolkit", TREES)
 def test_rows_that_were_scrolled_out_of_view_leave_the_map(desktop, toolkit):
-    app, client = desktop.served(toolkit, ["button:Refresh"], ["list:100"])
+    app, client = desktop.served(toolkit, ["button:Refresh"], ["list:2500"])
     assert client.act(app, {"do": "scroll", "target": "Row 3", "notches": 10}).ok
     seen = client.look(app, image=True)
     rows = [int(number) for number in re.findall(r'(?m)^e\d+ [a-z ]+ "Row (\d+)"', seen)]
