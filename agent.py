@@ -46,7 +46,6 @@ if (python := sys.version_info) < (3, 11):  # Deskhand needs Python 3.11 or late
 if __name__ == "__main__" and not sys.flags.safe_path:
     del sys.path[0]  # The folder we were dropped into may have its own json.py or openai.py.
 
-import argparse
 import importlib
 import json
 import os
@@ -55,7 +54,8 @@ import shutil
 import signal
 import subprocess
 import time
-from collections import Counter, defaultdict, namedtuple
+from argparse import ArgumentParser, Namespace as Config
+from collections import Counter, defaultdict, deque, namedtuple
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from contextlib import ExitStack, closing, redirect_stdout, suppress
@@ -63,6 +63,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache, partial, reduce
 from itertools import chain, count, groupby, islice, pairwise, product
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Literal, NamedTuple, NoReturn
 
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
@@ -72,7 +73,6 @@ from typing import Any, Literal, NamedTuple, NoReturn
 __version__ = "0.1.0"
 
 Json = dict[str, Any]
-Config = argparse.Namespace  # The command line; parse_arguments lists its fields.
 
 WINDOWS, MEGABYTE, SCRIPT = sys.platform == "win32", 2**20, Path(__file__).resolve()
 USER_DATA = {"win32": "~/AppData/Local", "darwin": "~/Library/Application Support"}.get(sys.platform, "~/.local/share")
@@ -91,14 +91,11 @@ class Stop(BaseException):
         self.reason, self.status = reason, status
 
 
-@dataclass
-class Lazy:
+class Lazy(ModuleType):
     """A module that is imported on first use, so that each command pays only for what it needs."""
 
-    module: str
-
     def __getattr__(self, name: str) -> Any:
-        return vars(self).setdefault(name, getattr(importlib.import_module(self.module), name))
+        return vars(self).setdefault(name, getattr(importlib.import_module(self.__name__), name))
 
 
 asyncio, base64, ctypes, difflib, fnmatch, gc = map(Lazy, ["asyncio", "base64", "ctypes", "difflib", "fnmatch", "gc"])
@@ -117,6 +114,9 @@ def state_folder(name: str) -> Path:
     """Return a folder in AGENT_HOME that only this user can open."""
     (HOME / name).mkdir(mode=0o700, parents=True, exist_ok=True)
     return HOME / name
+
+
+file_name = partial(re.sub, r"[^\w.-]", "_")  # Makes any text fit to stand in a file's name.
 
 
 def digest(data: bytes | None) -> str:
@@ -142,13 +142,12 @@ def provide(requirements: list[str], confirm: Callable[[str], object]) -> None:
     missing = list(filter(is_missing, requirements))
     folder = HOME / "packages" / digest(repr((sys.version, missing)).encode())[:12]
     if missing and not folder.exists():
-        pip = [sys.executable, "-P", "-m", "pip"]
-        if subprocess.run([*pip, "--version"], capture_output=True).returncode:
+        if not Lazy("importlib.util").find_spec("pip"):
             raise Stop("This Python has no pip: install it (apt install python3-pip), or use `uv run agent.py`.", 2)
         confirm(f"Install {', '.join(re.split('[>=]', line)[0] for line in missing)} privately in {folder}?")
         draft = state_folder("packages") / f"draft-{new_id()}"
         at_exit.callback(shutil.rmtree, draft, ignore_errors=True)
-        install = [*pip, "install", "--no-user", "--no-warn-conflicts", "--target", str(draft), *missing]
+        install = [sys.executable, "-Pm", "pip", "install", "--no-user", "--no-warn-conflicts", f"-t{draft}", *missing]
         if subprocess.run(install, stdout=sys.stderr, env=os.environ | {"PIP_REQUIRE_VIRTUALENV": "0"}).returncode:
             raise Stop("The packages could not be installed. Mend what pip reports above, and run this again.", 2)
         with suppress(OSError):  # Another run got there first, with the same packages.
@@ -184,8 +183,7 @@ class Console:
 
     def show(self, text: str = "", style: str = "") -> None:
         """End any open line, and print whole lines. The style "diff" colours each by its first character."""
-        if self.mid_line or self.eraser:
-            self.write("\n" * self.mid_line)
+        self.write("\n" * self.mid_line)
         for line in text.split("\n") if text else []:
             self.write(f"{line}\n", line[:1] if style == "diff" else style)
 
@@ -213,8 +211,7 @@ class Console:
             ctypes.windll.kernel32.FlushConsoleInputBuffer(Lazy("msvcrt").get_osfhandle(sys.stdin.fileno()))
         else:
             termios.tcflush(sys.stdin, termios.TCIFLUSH)
-        self.show()
-        self.write(f"{question} ", "question")
+        self.write("\n" * self.mid_line + f"{question} ", "question")
         if not (answer := sys.stdin.readline()):
             raise Stop("Refused: the input ended at a question.", 3)
         self.mid_line, self.answered_at = False, time.monotonic()
@@ -330,16 +327,15 @@ def masked(value: Any, secrets: Iterable[str]) -> Any:
 def store(path: Path, data: bytes) -> None:
     """Write a file by rename, so that a kill or a full disk leaves it whole. Owner, mode and hard links stay."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    old, draft = path.stat() if path.exists() else None, path.with_name(f".deskhand-{new_id()}")
+    draft = path.with_name(f".deskhand-{new_id()}")
     try:
         with draft.open("xb") as file:
-            if old:
+            with suppress(FileNotFoundError, PermissionError, AttributeError):  # New, another user's, or on Windows.
                 shutil.copystat(path, draft)
-                with suppress(PermissionError, AttributeError):  # Only root may give a file away; Windows cannot.
-                    shutil.chown(draft, old.st_uid, old.st_gid)
+                shutil.chown(draft, path.stat().st_uid, path.stat().st_gid)
             file.truncate(file.write(data))
             os.fsync(file.fileno())
-        if not old or old.st_nlink == 1:
+        if not path.exists() or path.stat().st_nlink == 1:
             return os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
@@ -475,7 +471,7 @@ class Session:
 
 def lessons(program: str, words: str = "") -> str:
     """Return what the person has said about an application, after adding any new words of theirs."""
-    path = state_folder("lessons") / (re.sub(r"[^\w.-]", "_", program) + ".txt")
+    path = state_folder("lessons") / f"{file_name(program)}.txt"
     if program and words:
         with path.open("a", encoding="utf-8") as file:
             file.write(f"\n{words}")
@@ -502,8 +498,8 @@ SECRET_FILE = re.compile(rf"(?i)([/\\]({SECRET_NAME})|\.(env|pem|key|p12|pfx|net
 CODECS = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}  # By byte order mark; all else is taken as UTF-8.
 SHELL = "cmd.exe" if WINDOWS else shutil.which("bash") or "/bin/sh"
 SHELL_OPERATOR = re.compile(r"[;&|<>`$()\r\n]" + "|[%^]" * WINDOWS)
-UNATTENDED = {"PAGER": "cat", "GIT_PAGER": "cat", "EDITOR": "true", "VISUAL": "true", "GIT_EDITOR": "true"}
-UNATTENDED |= {"GIT_TERMINAL_PROMPT": "0", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8", "TERM": "dumb"}
+# Output goes to a file and there is no terminal, so no pager or prompt starts. An editor still would.
+BATCH = {"EDITOR": "true", "VISUAL": "true", "GIT_EDITOR": "true", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
 
 
 class Job(subprocess.Popen[bytes]):
@@ -604,7 +600,7 @@ class Workspace:
     """The coding tools. Their docstrings are what the model reads."""
 
     def __init__(self, session: Session) -> None:
-        self.session, self.folder, self.environment = session, Path.cwd().resolve(), os.environ | UNATTENDED
+        self.session, self.folder, self.environment = session, Path.cwd().resolve(), os.environ | BATCH
         self.output_prefix = f"{state_folder('output') / session.id}-shell-"
 
     def name(self, path: Path) -> str:
@@ -822,6 +818,14 @@ class Element:
         return [self, *chain.from_iterable(child.walk() for child in self.children)]
 
 
+def poll(check: Callable[[], Any], seconds: float) -> Any:
+    """Try until a check gives something, or the time is up."""
+    deadline = time.monotonic() + seconds
+    while not (found := check()) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return found
+
+
 def run_program(*command: object, **options: Any) -> Any:
     """Run a helper program, and return its output."""
     if not shutil.which(name := str(command[0])):
@@ -890,7 +894,9 @@ class Atspi:
         if frames:
             *_, width, handle = min(frames)
             scale = max(1, round(window.box.width / max(1, width)))  # Toolkits report logical pixels.
-            origin = window.box if await self.call(app, "Application.toolkitName") == "GTK" else None
+            self.toolkit = await self.call(app, "Application.toolkitName")
+            border = (window.box.width - width * scale) // 2  # GTK 4 leaves out a border that it draws itself.
+            origin = moved(Box(border, border, 0, 0), window.box) if self.toolkit == "GTK" else None
             await asyncio.gather(*(self.read(one, root, scale, origin) for one in [handle, *popups]))
 
     async def read(self, handle: Any, parent: Element, scale: int, origin: Box | None) -> None:
@@ -901,17 +907,25 @@ class Atspi:
         extents, role, name, size = await self.basics(handle)
         if not (extents and role) or (origin and not all(extents[2:])):
             return
+        scale = 1 if role == "document web" and extents[2] == parent.box.width else scale  # Chromium's pages are not.
         box, name = Box(*(side * scale for side in extents)), re.sub(r"^Gtk[A-Z]\w+$", "", name or "").strip()
         element = Element(self.ROLES.get(role, role), name, moved(box, origin) if origin else box, tuple(handle))
         element.states = [state for bit, state in self.STATES.items() if (high << 32 | low) >> bit & 1]
         element.states += [] if low & self.SENSITIVE else ["disabled"]
         parent.children.append(element)
         await self.read_text(element)
-        if (size or 0) > 500 and role in ("table", "tree table", "tree", "list"):  # To list them all could freeze it.
+        if (size or 0) > 500 and self.toolkit == "Chromium":  # It answers a probe later, if at all.
+            rule = [[self.SHOWING, 0], 1, {}, 1, [], 1, [], 1, False]
+            children = await self.call(handle, "Collection.GetMatches", "(aiia{ss}iaiiasib)uib", rule, 1, 0, False)
+        elif (size or 0) > 500 and role in ("table", "tree table", "tree", "list"):  # To list them all could freeze it.
             children = await self.cells_in_view(element.handle, *extents)
         else:
             children = await self.call(handle, "Accessible.GetChildren") if size else []
         await asyncio.gather(*(self.read(child, element, scale, origin) for child in children or []))
+        if origin and role == "list item":  # GTK 4 leaves rows that were scrolled away at their old places.
+            hit = await self.call(parent.handle, "Component.GetAccessibleAtPoint", "iiu", *centre(Box(*extents)), 0)
+            if hit and tuple(hit) not in (one.handle for one in element.walk()):
+                parent.children.remove(element)
 
     async def cells_in_view(self, table: Any, x: int, y: int, width: int, height: int) -> list[Any]:
         """Find the cells of a huge table that show and are not empty: probe a row, a column, and where they cross."""
@@ -1016,9 +1030,10 @@ class X11(Atspi):
             return run_program("xdotool", "type", "--delay", 0, "--file", "-", input=text.encode())
         # xdotool garbles other scripts, so they are pasted. xclip stays behind as a daemon, and must hold no pipe.
         xclip = partial(run_program, "xclip", "-selection", "clipboard", "-target")
-        kind = "image/png" if b"image/png" in xclip("TARGETS", "-out") else "UTF8_STRING"
+        kind = (re.findall("image/png|text/uri-list", xclip("TARGETS", "-out").decode()) or ["UTF8_STRING"])[0]
         afterwards.callback(xclip, kind, input=xclip(kind, "-out"), stdout=subprocess.DEVNULL)
         xclip("UTF8_STRING", input=text.encode(), stdout=subprocess.DEVNULL)
+        poll(lambda: xclip("UTF8_STRING", "-out") == text.encode(), 2)  # It returns before it owns the clipboard.
         return self.key("ctrl+v")
 
 
@@ -1053,7 +1068,7 @@ def tidy(parent: Element, view: Box | None = None) -> Counter[tuple[str, str]]:
     showing = (one for one in parent.children if not view or overlap(view, *one.box))
     parent.children = sorted(one for one in showing if (one.role, one.name) != ("label", parent.name))
     for label, one in pairwise(parent.children):
-        one.name = one.name or (label.name if label.role == "label" and one.role in FIELDS else "")
+        one.name = one.name or (label.name if label.role in ("label", "text") and one.role in FIELDS else "")
     counts, total = {child: tidy(child, view) for child in parent.children}, Counter([(parent.role, parent.name)])
     total.update(chain.from_iterable(within.elements() for within in counts.values()))
     for child, within in counts.items():  # A twin's row is its largest ancestor that holds no other twin, or its line.
@@ -1062,6 +1077,7 @@ def tidy(parent: Element, view: Box | None = None) -> Counter[tuple[str, str]]:
                 beside = (one for one in counts if overlap(one.box, one.box.x, centre(twin.box)[1]))
                 row = [child] if {name for _, name in within} - {"", twin.name} else beside
                 twin.row = " ".join(e.name for one in row for e in one.walk() if e.name not in ("", twin.name))[:200]
+                twin.row = twin.row or " ".join(e.value for e in child.walk() if e.value and twin.is_pressable())[:200]
     return total
 
 
@@ -1070,7 +1086,7 @@ def phrases_in(image: bytes) -> list[Element]:
     """Read the text of an image that was enlarged twofold. Words that stand close together make one phrase."""
     env, phrases = os.environ | {"OMP_THREAD_LIMIT": "1"}, list[tuple[str, Box, float]]()
     table = run_program("tesseract", "-", "-", "--psm", 11, "-l", "eng+chi_sim", "tsv", input=image, env=env).decode()
-    for *sides, confidence, word in re.findall(r"(?m)\t(\d+)\t(\d+)\t(\d+)\t(\d+)\t([\d.]+)\t(\S+)$", table):
+    for *sides, confidence, word in re.findall(r"(?m)\t(\d+)\t(\d+)\t(\d+)\t(\d+)\t([\d.]+)\t\|?([^\s|]+)\|?$", table):
         box, sure = Box(*(int(side) // 2 for side in sides)), float(confidence) / 100
         if phrases and overlap(phrases[-1][1], box.x - box.height, *box[1:]):
             text, first, least = phrases.pop()
@@ -1099,18 +1115,16 @@ def element_at(elements: list[Element], point: Point) -> Element | None:
     return min(under, key=lambda one: one.box.width * one.box.height, default=None)
 
 
-def poll(check: Callable[[], Any], seconds: float) -> Any:
-    """Try until a check gives something, or the time is up."""
-    deadline = time.monotonic() + seconds
-    while not (found := check()) and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return found
+def settle(state: Callable[[], object], quiet: float = 0.15) -> None:
+    """Wait until a state has held for `quiet` seconds, or for 2 s if it never does."""
+    poll(lambda: not poll(partial(lambda last: state() != last, state()), quiet), 2)
 
 
 class Grants:
     """Which windows may be read and touched, and which of them is being worked on."""
 
     platform = cached_property(lambda _: X11())
+    camera = cached_property(lambda _: mss.MSS())
 
     def __init__(self, session: Session) -> None:
         self.session, self.granted, self.bound = session, set[tuple[int, int]](), dict[str, set[int]]()
@@ -1159,6 +1173,17 @@ class Grants:
             self.platform.activate(self.window)
             if not poll(lambda: "focused" in self.follow().states, 2):
                 raise ToolError("DENIED: the window did not get the focus. The screen may be locked.")
+            settle(lambda: (self.follow().box, self.pixels().tobytes()))  # It may still be sliding in, or unpainted.
+
+    def pixels(self, uncover: bool = False) -> Any:
+        """Photograph the window alone: whatever still lies over it is blacked out."""
+        if uncover and self.covers:
+            self.focus()
+        whole, (x, y, *size) = numpy.asarray(self.camera.grab(self.camera.monitors[0])), self.window.box
+        pixels = cv2.cvtColor(cv2.warpAffine(whole, numpy.float32([[1, 0, -x], [0, 1, -y]]), size), cv2.COLOR_BGRA2BGR)
+        for box in self.covers:
+            crop(pixels, moved(box, self.window.box, -1))[:] = 0
+        return pixels
 
     def refuse_own_window(self) -> None:
         """Send no input to a window of our ancestors or of nobody known, or to a terminal: its child has a new tty."""
@@ -1172,7 +1197,6 @@ class Grants:
 class View(Grants):
     """What the current window shows: its tree, its pixels, and the elements found in either."""
 
-    camera = cached_property(lambda _: mss.MSS())
     refs = defaultdict[object, int](count(1).__next__)
 
     def read(self) -> list[Element]:
@@ -1180,8 +1204,8 @@ class View(Grants):
         if "hidden" in self.follow().states:
             self.focus()
         self.root, self.complete = Element("window", "", self.window.box), False
-        with suppress(TimeoutError):
-            self.platform.tree(self.window, self.root)
+        with suppress(TimeoutError), futures.ThreadPoolExecutor(1) as shield:  # From Ctrl-C, which asyncio would take.
+            shield.submit(self.platform.tree, self.window, self.root).result()
             self.complete = True
         if not self.complete and not self.root.children:
             raise ToolError("UNRESPONSIVE: the application does not answer. Wait, and look again.")
@@ -1191,8 +1215,13 @@ class View(Grants):
     def sight(self) -> list[Element]:
         """Add text found by OCR, and other controls by their outlines, wherever the tree shows nothing."""
         grey, leaves = cv2.cvtColor(self.pixels(True), cv2.COLOR_BGR2GRAY), [e for e in self.elements if not e.children]
-        texts = phrases_in(cv2.imencode(".bmp", cv2.resize(grey, None, fx=2, fy=2))[1].tobytes())
-        boxes = [Element("box", "", box) for box in contours(grey) if not any(overlap(box, *one.box) for one in texts)]
+        bounds = (cv2.morphologyEx(grey, how, numpy.ones((15, 15))) for how in (cv2.MORPH_OPEN, cv2.MORPH_CLOSE))
+        ink = cv2.absdiff(grey, cv2.medianBlur(grey, 41).clip(*bounds))  # OCR misreads backgrounds, and borders too.
+        for line in (1, 45), (45, 1):
+            ink = cv2.morphologyEx(ink, cv2.MORPH_TOPHAT, numpy.ones(line))
+        texts = phrases_in(cv2.imencode(".bmp", cv2.resize(~ink, None, fx=2, fy=2))[1].tobytes())
+        blank = (box for box in contours(grey) if not any(overlap(box, *one.box) for one in texts))
+        boxes = [Element("entry" if box.width > 5 * box.height else "box", "", box) for box in blank]
         found = [replace(one, box=moved(one.box, self.window.box)) for one in texts + boxes]
         found = [one for one in found if not element_at(leaves, centre(one.box))]
         self.root.children.append(Element("window", "", self.window.box, children=found))
@@ -1207,22 +1236,13 @@ class View(Grants):
             one.ref = f"e{self.refs[self.window.id, place, one.role, one.name, one.row]}"
         return elements
 
-    def pixels(self, uncover: bool = False) -> Any:
-        """Photograph the window alone: whatever still lies over it is blacked out."""
-        if uncover and self.covers:
-            self.focus()
-        whole, (x, y, *size) = numpy.asarray(self.camera.grab(self.camera.monitors[0])), self.window.box
-        pixels = cv2.cvtColor(cv2.warpAffine(whole, numpy.float32([[1, 0, -x], [0, 1, -y]]), size), cv2.COLOR_BGRA2BGR)
-        for box in self.covers:
-            crop(pixels, moved(box, self.window.box, -1))[:] = 0
-        return pixels
-
     def picture(self, marked: Iterable[Element | None]) -> str:
         """Keep a picture of the window, with elements boxed and numbered."""
         pixels = self.pixels()
         for element in filter(None, marked):
             cv2.rectangle(pixels, box := moved(element.box, self.window.box, -1), RED)
-            cv2.putText(pixels, element.ref, (box.x + box.width - 12, box.y + 9), cv2.FONT_HERSHEY_PLAIN, 0.7, RED)
+            # The number goes inside a box that has room for it, and else to its right. Font 1 is the plain one.
+            cv2.putText(pixels, element.ref, (box.x + box.width * (box.height < 24), box.y + 9), 1, 0.7, RED)
         return keep_picture(pixels)
 
     def state(self, with_pixels: bool) -> object:
@@ -1277,7 +1297,7 @@ def risks(step: Step, target: Element | None, elements: list[Element]) -> dict[s
     focus = target or next((one for one in reversed(elements) if "focused" in one.states), None)
     typing, pressed = bool(focus and focus.role in FIELDS), list[Element]()
     if target and step.do != "scroll" and not typing:  # A point or a label stands for the button that it is on.
-        pressed = [target, *(one for one in buttons if overlap(one.box, *centre(target.box)))]
+        pressed = [target, *(one for one in buttons if overlap(one.box, *target.box))]
     if chord.endswith(("enter", "space")) or (step.do == "type" and " " in step.text and focus and not typing):
         pressed += [one for one in buttons if not focus or one is focus or "selected" in one.states]
         implied = [one for one in buttons if "default" in one.states or re.match("(?i)send|submit|发送|提交", one.name)]
@@ -1285,8 +1305,8 @@ def risks(step: Step, target: Element | None, elements: list[Element]) -> dict[s
     elif chord.startswith("alt+"):  # A mnemonic could be that of any button with the letter.
         pressed += [one for one in buttons if chord[4:] in one.name.lower()]
     asked = " ".join(one.name for one in elements if one.name and not one.is_pressable())
-    found = {one.name: asked if re.match(AGREES, one.name) else "" for one in pressed}
-    found = {name: text for name, text in found.items() if RISKY.search(f"{name} {text}")}
+    texts = {one: asked if re.match(AGREES, one.name) else "" for one in pressed}
+    found = {one.name: text or one.row for one, text in texts.items() if RISKY.search(f"{one.name} {text}")}
     found |= {target.name: "(OCR is unsure of this)"} if target and "unsure" in target.states else {}
     return found | ({chord: ""} if re.fullmatch(RISKY_KEY, chord) or (chord == "delete" and not typing) else {})
 
@@ -1306,8 +1326,8 @@ class Locator(View):
         if len(found) > 1:
             raise ToolError("AMBIGUOUS_TARGET: use a ref:\n" + "\n".join(f"{one.ref} {one}" for one in found[:20]))
         if not found or "disabled" in found[0].states:
-            gone = "STALE_REF: it has changed or gone" if step.ref else "NOT_FOUND: nothing of that name shows"
-            raise ToolError(f"{'NOT_FOUND: it is disabled' if found else gone}. Look again.")
+            code = "STALE_REF" if step.ref and not found else "NOT_FOUND"
+            raise ToolError(f"{code}: {'it is disabled' if found else 'no such control shows now'}. Look again.")
         return found[0]
 
     def fitting(self, step: Step) -> list[Element]:
@@ -1321,7 +1341,7 @@ class Locator(View):
     def point(self, x: float, y: float) -> Element:
         """Turn a point of the last picture into an element, named for what is really there, unless that has moved."""
         (size, then), box = self.shown, self.window.box
-        patch = Box(round(x * (box.width - 1) / 1000) - 16, round(y * (box.height - 1) / 1000) - 12, 32, 24)
+        patch = Box(round(x * (box.width - 1) / 1000) - 20, round(y * (box.height - 1) / 1000) - 12, 40, 24)
         fits = size == (self.window.id, box[2:]) and 0 <= x <= 1000 and 0 <= y <= 1000
         # The whole line counts, since after a scroll a twin may stand at the point. A caret is two columns at most.
         if not fits or (cv2.absdiff(then, self.pixels(True))[max(0, patch.y) :][:24] > 127).any((0, 2)).sum() > 2:
@@ -1395,13 +1415,15 @@ class Desktop(Locator):
         """Do steps until one fails, and report on each and on what changed."""
         lines, old, self.changed = list[str](), self.told, False
         for step in steps:
-            self.progress, self.approved = "not_delivered", set[tuple[str, str]]()
+            self.progress, self.approved, typed = "not_delivered", set[tuple[str, str]](), False
             try:
                 if " > " in step.target and RISKY.search(item := step.target.split(" > ")[-1]):
                     self.ask(step, {item: ""})  # Answering would close the menu, so this is asked before it opens.
                 for part in step.parts():
                     self.wait(part) if part.do == "wait" else self.perform(part, intent)
+                    typed = part.do == "type"  # Then only its Enter can still fail, and it is not safe to repeat.
             except (Exception, KeyboardInterrupt) as error:
+                self.progress = "uncertain" if typed else self.progress
                 report = "\n".join([*lines, f"{step}: {self.progress}: {str(error) or 'interrupted'}"])
                 raise (ToolError if isinstance(error, Exception) else KeyboardInterrupt)(report) from None
             lines.append(f"{step}: {self.progress}")
@@ -1417,7 +1439,7 @@ class Desktop(Locator):
         if not poll(lambda: any(text in str(one).casefold() for one in self.read() or self.sight()) == wanted, 10):
             raise ToolError("NOT_FOUND: that did not happen in 10 s. Look at the window.")
         self.progress = "verified"
-        self.session.log.write("step", step=vars(step), status=self.progress)
+        self.session.log.write("step", step=vars(step), title=str(step), status=self.progress)
 
     def ask(self, step: Step, found: dict[str, str]) -> bool:
         """Put a step's risks to the person, unless that has been done. Tell whether it was necessary."""
@@ -1429,7 +1451,7 @@ class Desktop(Locator):
         return bool(fresh)
 
     def perform(self, step: Step, intent: str) -> None:
-        """Find a step's target, ask if it is sensitive, deliver it once, and wait for the window to settle."""
+        """Find a step's target, ask if the step is sensitive, carry it out and log it."""
         self.progress = "not_delivered"
         if self.is_cornered() and self.session.pause("Paused: the pointer is in a corner."):
             raise ToolError("DENIED: the user stopped the batch.")
@@ -1441,24 +1463,31 @@ class Desktop(Locator):
                 self.session.log.rewrite(step.text)
         if step.do.endswith(("click", "drag")) and not (target and (target.name or intent or target.role in FIELDS)):
             raise ToolError("DENIED: give a ref, target or x and y; and for a control with no name, an intent.")
+        if target and step.target.startswith(" > ") and any(map(Element.is_listed, target.walk()[1:])):
+            return None  # This menu is open already, and a click would shut it.
         if self.ask(step, risks(step, target, self.elements)):
             return self.perform(step, intent)  # Answering took time and moved the focus, so everything is found anew.
         # The log names controls without refs, for replay. A point that is on no button stays a point.
         logged = replace(step, to=next((one.name or "?" for one in self.elements if one.ref == step.to), step.to))
         if target and (step.x is None or target.is_pressable()):
             logged.ref, logged.target, logged.was = "", target.name, [target.role, target.name, target.row]
-        state = partial(self.state, bool(target and not target.handle) or step.do == "drag")
-        pictures, before = [self.picture([target])], state()
-        with ExitStack() as afterwards:
+        pictures, self.progress = [self.picture([target])], self.carry_out(step, target)
+        self.session.log.write("step", step=vars(logged), title=str(step), pictures=pictures, status=self.progress)
+
+    def carry_out(self, step: Step, target: Element | None) -> str:
+        """Deliver a step once, wait for the window to settle, and read back any text that can be."""
+        typing, text = step.do == "type", step.text[:4000]
+        state = partial(self.state, bool(target and not target.handle) or step.do in ("drag", "type"))
+        before, ref = state(), typing and target and target.handle and target.role == "entry" and target.ref
+        with ExitStack() as afterwards:  # Until a paste has been taken, its text must stay on the clipboard.
             with futures.ThreadPoolExecutor(1) as shield:  # Ctrl-C waits for this, and so leaves no key or button down.
                 shield.submit(self.deliver, step, target, afterwards).result()
-            self.changed |= poll(lambda: state() != before, 0.5)
-            poll((one == other for one, other in pairwise(iter(state, None))).__next__, 2)
-        typed_in = [one for one in self.elements if step.do == "type" and target and one.ref == target.ref]
-        if (held := [one.value for one in typed_in if one.role == "entry"]) and held != [step.text[:4000]]:
+            self.changed |= poll(lambda: state() != before, 4 if typing and not ref else 0.5)
+            poll(lambda: not ref or all(one.value == text for one in self.read() if one.ref == ref), 4)
+            settle(state, 0.15 if typing and not ref else 0.02)
+        if (held := [one.value for one in self.elements if one.ref == ref]) and held != [text]:
             raise ToolError(f"the field now holds {held[0]!r}.")
-        self.progress = "verified" if held else "delivered"
-        self.session.log.write("step", step=vars(logged), pictures=pictures, status=self.progress)
+        return "verified" if held else "delivered"
 
     def is_cornered(self) -> bool:
         """Tell whether the person has pushed the pointer into a corner of a screen."""
@@ -1487,9 +1516,10 @@ class Desktop(Locator):
         if step.do == "key":
             self.platform.key(step.chord())
         elif step.do == "type":
-            for chord in ["ctrl+a"] if target and target.handle else ["end", "shift+home"] if target else []:
+            select = ["ctrl+a"] if target and target.handle else ["end", "shift+home"]
+            for chord in [*select, "backspace"] if target else []:  # In Tk, a paste does not replace the selection.
                 self.platform.key(chord)
-            self.platform.write(step.text, afterwards) if step.text else self.platform.key("backspace")
+            self.platform.write(step.text, afterwards)
 
 
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
@@ -1497,10 +1527,9 @@ class Desktop(Locator):
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
 
 MCP_REVISIONS = ["2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05"]
-MCP_IDENTITY = {"name": "deskhand", "version": __version__}
+MCP_IDENTITY, LARGEST_MESSAGE = {"name": "deskhand", "version": __version__}, 64 * MEGABYTE
 MCP_STATELESS = {"protocolVersion": "2026-07-28", "clientCapabilities": {}, "clientInfo": MCP_IDENTITY}
 MCP_ENVIRONMENT = r"HOME|LOGNAME|PATH(EXT)?|SHELL|TERM|TEMP|USER(NAME|PROFILE)?|(LOCAL)?APPDATA|COMSPEC|SYSTEMROOT"
-LARGEST_MESSAGE = 64 * MEGABYTE
 
 
 class Peer:
@@ -1559,7 +1588,7 @@ class McpServer:
 
     def __init__(self, name: str, entry: Json, session: Session) -> None:
         self.name, self.entry, self.meta = name, entry, Json()
-        self.traffic = state_folder("output") / f"{session.id}-mcp-{re.sub('[^A-Za-z0-9]', '_', name)}.txt"
+        self.traffic = (state_folder("output") / f"{session.id}-mcp-{file_name(name)}.txt").open("ab", 0)
         self.command = [str(entry.get("command")), *map(str, entry.get("args") or [])]
         self.env = {key: str(value) for key, value in (entry.get("env") or {}).items() if value is not None}
         if entry.get("url"):
@@ -1571,23 +1600,16 @@ class McpServer:
 
     def trace(self, line: bytes) -> None:
         """Keep the traffic for reading afterwards, without the values of `env` and `headers`."""
-        with self.traffic.open("a", encoding="utf-8") as file:
-            if file.tell() < LARGEST_MESSAGE:
-                print(masked(line.decode(errors="replace").rstrip(), self.secrets), file=file)
-
-    def drain(self, errors: Any) -> None:
-        """Keep the server's standard error flowing."""
-        while line := errors.readline(MEGABYTE):
-            self.trace(b"! " + line)
+        if self.traffic.tell() < LARGEST_MESSAGE:
+            self.traffic.write(masked(line.decode(errors="replace").rstrip(), self.secrets).encode() + b"\n")
 
     def start(self, framing: str) -> list[Tool]:
         """Run the server, greet it and page through its tools. With no `framing`, lines are followed by a nudge."""
-        self.trace(f"starting {self.command}".encode())
         env = {key: value for key, value in os.environ.items() if re.fullmatch(MCP_ENVIRONMENT, key)} | self.env
         program = shutil.which(self.command[0], path=env.get("PATH")) or self.command[0]  # Windows has npx.cmd.
         pipes: Json = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         at_exit.callback((job := Job([program, *self.command[1:]], env, cwd=self.entry.get("cwd"), **pipes)).end)
-        threads.submit(self.drain, job.stderr)
+        threads.submit(deque, map(self.trace, (b"! " + line for line in job.stderr or [])), maxlen=0)  # Drains it.
         self.peer = peer = Peer(job.stdout, job.stdin, {}, self.trace, framing.lower() == "content-length")
         # Before it is killed, its input ends, and it has a second to finish.
         at_exit.callback(lambda: futures.wait([peer.outbox.submit(peer.sink.close), peer.closed], 1))
@@ -1618,7 +1640,7 @@ class McpServer:
     def epitaph(self) -> str:
         """Tell what the server said last, once that has had time to arrive."""
         time.sleep(0.3)
-        return "Its stderr ends: " + "\n".join(re.findall("(?m)^! (.*)", self.traffic.read_text("utf-8")))[-600:]
+        return "It said: " + "\n".join(re.findall("(?m)^! (.*)", Path(self.traffic.name).read_text("utf-8")))[-600:]
 
     def tool(self, listed: Json) -> Tool:
         """Offer one of the server's tools under a name that every provider takes. Its annotations count for nothing."""
@@ -1737,7 +1759,7 @@ class Backend:
     """An OpenAI-compatible server, and what it tells about its models without being sent a chat request."""
 
     def __init__(self, url: str, key: str = "") -> None:
-        self.url, self.key, headers = url, key, {"Authorization": f"Bearer {key}"} if key else {}
+        self.url, self.key, headers = url, key or "none", {"Authorization": f"Bearer {key}"} if key else {}
         self.http = httpx2.Client(base_url=url.removesuffix("/v1"), headers=headers, trust_env=not LOOPBACK.match(url))
         self.models = {model["id"]: model for model in self.query(f"{url}/models").get("data") or []}
         self.ollama = "version" in self.query("/api/version")
@@ -1895,11 +1917,10 @@ class Model:
         self.backend, self.context = backend, int(os.getenv("AGENT_CONTEXT") or (16_384 if backend.ollama else told))
         self.options: Json = {"model": name, "stream": True, "stream_options": {"include_usage": True}}
         self.native_tools = self.vision = True
-        sdk: Json = {"api_key": backend.key or "none", "timeout": patience()}
-        self.client = cache(lambda: openai.OpenAI(base_url=backend.url, http_client=backend.http, **sdk))
+        self.client = cache(lambda: openai.OpenAI(base_url=backend.url, api_key=backend.key, http_client=backend.http))
 
-    def load_on_ollama(self) -> int:
-        """Load a copy of the model that has a real context, since /v1 cannot ask for one. Return the bytes on a GPU."""
+    def load_on_ollama(self) -> None:
+        """Load a copy of the model that has a real context, since /v1 cannot ask for one."""
         name, query = self.options["model"], self.backend.query
         shown, copy = query("/api/show", model=name), name + ("-" if ":" in name.split("/")[-1] else ":") + "deskhand"
         if query("/api/create", model=copy, parameters={"num_ctx": self.context}, stream=False, **{"from": name}):
@@ -1911,13 +1932,14 @@ class Model:
         own = re.findall(r"(?m)^(temperature|top_p) +(\S+)", shown.get("parameters", ""))  # /v1 would set both to 1.
         self.options |= {"model": name, "temperature": 0.1, "max_tokens": self.context // 2}
         self.options |= {key: float(value) for key, value in own}
-        return loaded.get("size_vram", 0)
+        if not loaded.get("size_vram") and (HOME / "ollama").exists():
+            console.show("This Ollama runs on the CPU alone. The GPU build is at https://ollama.com/download", "quiet")
 
     def stream(self, body: bytes, cancelled: Callable[[], bool]) -> Reply:
         """Stream one reply, reading to the very end so that the connection can be used again. The SDK retries 429."""
         reply, rest = Reply(), b""
-        response = self.client().post("/chat/completions", cast_to=httpx2.Response, content=body, stream=True)
-        with closing(response):
+        post = partial(self.client().post, cast_to=httpx2.Response, stream=True, options={"timeout": patience()})
+        with closing(response := post("/chat/completions", content=body)):
             for data in chain(response.iter_bytes(), [b"\n"]):  # Its iter_lines would also split at U+2028.
                 *lines, rest = (rest + data).split(b"\n")
                 if cancelled():
@@ -1953,12 +1975,8 @@ def connect(config: Config) -> tuple[Model, futures.Future[Any]]:
         console.confirm(f"{lead} and pull {name} ({size})?", config.yes or bool(agreed), BACKEND_HELP)
         agreed.append(lead)
 
-    def load() -> None:
-        if backend.ollama and not model.load_on_ollama() and not found:
-            console.show("This Ollama runs on the CPU alone. The GPU build is at https://ollama.com/download", "quiet")
-
     try:
-        backend = (found := find_backend(config.base_url)) or start_ollama(confirm)
+        backend = find_backend(config.base_url) or start_ollama(confirm)
     except Exception as error:
         raise Stop(f"Cannot reach {config.base_url or 'or install Ollama'}: {error}\n{BACKEND_HELP}", 2) from None
     model = Model(backend, name := config.model or backend.choose())
@@ -1966,14 +1984,14 @@ def connect(config: Config) -> tuple[Model, futures.Future[Any]]:
     if backend.ollama and not backend.query("/api/show", model=name):
         confirm("Ollama lacks the model. Go ahead")
         backend.pull(name)
-    return model, threads.submit(load)
+    return model, threads.submit(model.load_on_ollama if backend.ollama else lambda: None)
 
 
 class Prompt:
     """The log as the model reads it. Each request extends the last, byte for byte, until one has to be compacted."""
 
     def __init__(self, session: Session, model: Model) -> None:
-        self.session, self.model, self.system = session, model, SYSTEM
+        self.session, self.events, self.model, self.system = session, session.log.events, model, SYSTEM
         # Of the events before `start`, only the user's words are left. Results before `faded` are cut to a few lines.
         self.start = self.faded = 0
         for path in filter(Path.is_file, map(Path.resolve, Path().glob("[Aa][Gg][Ee][Nn][Tt][Ss].[Mm][Dd]"))):
@@ -1983,17 +2001,15 @@ class Prompt:
 
     def turns(self) -> list[int]:
         """Find where each reply that is still in the prompt stands in the log."""
-        events = self.session.log.events
-        return [index for index in range(self.start, len(events)) if events[index]["event"] == "reply"]
+        return [index for index in range(self.start, len(self.events)) if self.events[index]["event"] == "reply"]
 
     def messages(self) -> Iterator[Json]:
         """Turn events into messages. A reply's results come straight after it, whatever was logged between them."""
-        events = self.session.log.events
         if self.start:
-            words = [event["text"] for event in events[: self.start] if event["event"] == "user"]
+            words = [event["text"] for event in self.events[: self.start] if event["event"] == "user"]
             yield {"role": "user", "content": "\n\n".join([*words, "[Earlier steps were dropped to save room.]"])}
-        for first, end in pairwise(sorted({self.start, *self.turns(), len(events)})):
-            if (span := events[first:end])[0]["event"] == "reply":
+        for first, end in pairwise(sorted({self.start, *self.turns(), len(self.events)})):
+            if (span := self.events[first:end])[0]["event"] == "reply":
                 yield from self.turn(span[0], [one for one in span if one["event"] == "result"], first < self.faded)
             yield from ({"role": "user", "content": one["text"]} for one in span if one["event"] in ("user", "notice"))
 
@@ -2028,7 +2044,7 @@ class Prompt:
 
     def request(self) -> tuple[bytes, int]:
         """Render a request that leaves the reply a quarter of the context, compacting if it must."""
-        budget, end = self.model.context * 3 // 4, len(self.session.log.events)
+        budget, end = self.model.context * 3 // 4, len(self.events)
         self.session.width = min(RESULT_WIDTH, budget)
         if (request := self.render())[1] <= budget:
             return request
@@ -2070,9 +2086,8 @@ class Agent:
                 self.session.pause("Interrupted.")
             stuck = len(self.outcomes) >= 3 and self.outcomes[-3] == self.outcomes[-2] == self.outcomes[-1]
             if stuck or next(steps) % self.session.config.max_steps == 0:
-                reason = "Stuck: three times in a row, nothing new came of it." if stuck else "Reached --max-steps."
                 self.outcomes.clear()
-                self.session.pause(reason, guard=True)
+                self.session.pause("Stuck: three times, no progress." if stuck else "Reached --max-steps.", guard=True)
 
     def step(self) -> str:
         """Ask, then execute. Return the answer, if that is what the model gave."""
@@ -2108,10 +2123,9 @@ class Agent:
             status, said = getattr(error, "status_code", 0), str(getattr(error, "body", None) or error)
             if status != 429 and self.model.adapt(f"{status}: {said}", tokens):
                 return self.ask(tries)
-            if status in (401, 403, 404):
-                raise Stop(f"{status}: {said}\nCheck --base-url, --model and OPENAI_API_KEY.", 2) from None
             if isinstance(error, openai.APIError) or tries == 1:  # The SDK has already tried again.
-                raise Stop(f"The server failed: {status or ''} {said}\nGo on later with --resume last.") from None
+                advice = "Check --base-url, --model and OPENAI_API_KEY, or go on later with --resume last."
+                raise Stop(f"{status or 'Failed'}: {said}\n{advice}", 2 if 400 < status < 405 else 1) from None
             console.show(f"The reply broke off ({error}); asking again.", "error")
             return self.ask(tries - 1)
         finally:
@@ -2155,12 +2169,9 @@ def close_run(log: Log, end: Stop) -> None:
     results, titles = log.of("result"), [event["title"] for event in log.of("approval")]
     writes = [one["arguments"]["path"] for one in results if one["ok"] and one["tool"] in ("edit_file", "write_file")]
     jobs = [job for job in log.of("job") if any(map(Job.tag_of, job["pids"]))]
-    summary = {
-        "changed": sorted(set(writes)),
-        "ran": [title.removeprefix("shell: ") for title in titles if title.startswith("shell: ")],
-        "failed or refused": [f"{one['tool']} {one['arguments']!s:.80}" for one in results if not one["ok"]],
-        "left running": [f"process {job['pids'][-1]} ({job['command']}), output in {job['output']}" for job in jobs],
-    }
+    summary = {"changed": sorted(set(writes)), "ran": [title[7:] for title in titles if title.startswith("shell: ")]}
+    summary["failed or refused"] = [f"{one['tool']} {one['arguments']!s:.80}" for one in results if not one["ok"]]
+    summary["left running"] = ["process {pids[0]} ({command}), output in {output}".format(**job) for job in jobs]
     tokens = {side: sum(reply["tokens"][side] for reply in log.of("reply")) for side in ("prompt", "completion")}
     console.show(f"Run {log.events[0]['id']}: {tokens['prompt']:,} tokens in, {tokens['completion']:,} out", "title")
     for label, items in list(summary.items())[: None if jobs else -1]:
@@ -2179,14 +2190,13 @@ def as_stop(error: BaseException | None) -> Stop:
     return error if isinstance(error, Stop) else usual
 
 
-def equip(session: Session, starting: list[futures.Future[list[Tool]]]) -> Session:
+def equip(session: Session, starting: list[futures.Future[list[Tool]]]) -> None:
     """Offer our own tools, and those of the MCP servers that are starting."""
     space, desktop = Workspace(session), Desktop(session)
     own: list[Callable[..., Action]] = [space.read_file, space.search, space.edit_file, space.write_file, space.shell]
     own += [desktop.look, desktop.act] if has_desktop() and not session.config.no_desktop else []
     for one in chain(map(tool, own), *[console.wait("starting MCP servers", server) for server in starting]):
         session.tools[one.spec["name"]] = one
-    return session
 
 
 def tasks(config: Config, log: Log) -> Iterator[str]:
@@ -2212,7 +2222,8 @@ def converse(config: Config) -> None:
     starting = list(start_mcp_servers(session := open_session(config, "task", earlier)))
     _ = pydantic.TypeAdapter  # What both threads need is imported before they part.
     threads.submit(importlib.import_module, "openai")
-    agent = Agent(equip(session, starting), model)
+    equip(session, starting)
+    agent = Agent(session, model)
     for task in tasks(config, session.log):
         if task:
             session.log.write("user", text=task)
@@ -2280,8 +2291,8 @@ def replay(old: Log, session: Session) -> None:
 
 
 REVIEW_HEAD = """<!doctype html><meta charset=utf-8><title>Deskhand run</title><style>img {max-width: 100%}
-body {font: 15px sans-serif; max-width: 60em; margin: auto} pre {white-space: pre-wrap} small {color: #555}
-.approval ins {color: green} .approval del {color: red} ins, del {text-decoration: none} b {color: navy}</style>"""
+body {font: 15px sans-serif; max-width: 60em; margin: auto; padding: 1em} pre {white-space: pre-wrap} b {color: navy}
+.approval ins {color: green} .approval del {color: red} ins, del {text-decoration: none}</style>"""
 REVIEW_FACTS = ("title", "by", "tool", "arguments", "ok", "status", "reason", "seconds", "tokens")
 
 
@@ -2308,25 +2319,32 @@ def review(log: Log) -> None:
 
 
 def parse_arguments() -> Config:
-    """Read the command line."""
-    parser = argparse.ArgumentParser(description=__doc__.split("\n")[0], allow_abbrev=False)
-    add, command = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
-    add("task", nargs="*", help="what to do; - reads standard input; with none, a conversation")
-    add("--base-url", metavar="URL", default=os.getenv("OPENAI_BASE_URL"), help="the server (default: a local one)")
-    add("--model", metavar="NAME", default=os.getenv("AGENT_MODEL"), help="the model (default: one that it has)")
-    add("--yes", action="store_true", help="approve everything but sensitive steps")
-    add("--max-steps", metavar="N", type=int, default=50, help="stop or ask after this many replies (default: 50)")
-    add("--json", action="store_true", help="print the log's events on standard output")
-    add("--allow", metavar="TEXT", action="append", default=[], help="approve this control, or commands that start so")
-    add("--window", metavar="TEXT", action="append", default=[], help="grant windows with this title or program")
-    add("--no-desktop", action="store_true", help="leave out the desktop tools")
-    add("--mcp-config", metavar="FILE", help="start the MCP servers in this file, without asking")
-    command("--serve-mcp", action="store_true", help="serve look and act to another agent")
-    command("--replay", metavar="RUN", help="repeat a run's calls, with no model")
-    command("--review", metavar="RUN", help="write a page that shows a run")
-    command("--resume", metavar="RUN", help='go on with a run: an id, a log\'s path or "last"')
-    command("--undo", metavar="RUN", help="restore the files that a run changed")
-    add("--version", action="version", version=f"deskhand {__version__}")
+    """Read the command line. As with the tools, the docstring is the definition:
+
+    --base-url URL     the server (default: OPENAI_BASE_URL, or a local one); any key is in OPENAI_API_KEY
+    --model NAME       the model (default: AGENT_MODEL, or one that the server has)
+    --yes              approve everything but sensitive steps
+    --max-steps N      stop or ask after this many replies (default: 50)
+    --json             print the log's events on standard output
+    --window TEXT      grant windows whose title or program matches; repeatable
+    --allow TEXT       approve the control of this name, or commands that start with these words; repeatable
+    --no-desktop       leave out the desktop tools
+    --mcp-config FILE  start the MCP servers in this file, without asking
+    --resume RUN       go on with a run: an id, a log's path, or "last" for this folder's latest task
+    --undo RUN         restore the files that a run changed
+    --replay RUN       repeat a run's calls, with no model
+    --review RUN       write a page that shows a run
+    --serve-mcp        serve look and act to another agent
+    """
+    parser = ArgumentParser(description=__doc__.split("\n")[0], allow_abbrev=False)
+    parser.add_argument("task", nargs="*", help="what to do; - reads standard input; with none, a conversation")
+    parser.add_argument("--version", action="version", version=f"deskhand {__version__}")
+    commands = parser.add_mutually_exclusive_group()
+    for flag, value, text in re.findall(r"(--\S+) ([A-Z]*) +(.+)", str(parse_arguments.__doc__)):
+        how: Json = {"metavar": value, "type": int if value == "N" else str} if value else {"action": "store_true"}
+        how |= {"action": "append", "default": []} if text.endswith("repeatable") else {}
+        (commands if value == "RUN" or flag == "--serve-mcp" else parser).add_argument(flag, help=text, **how)
+    parser.set_defaults(base_url=os.getenv("OPENAI_BASE_URL"), model=os.getenv("AGENT_MODEL"), max_steps=50)
     if (config := parser.parse_intermixed_args()).max_steps < 1:
         parser.error("--max-steps must be 1 or more")
     if "-" in config.task:

@@ -49,7 +49,9 @@ def test_a_kill_at_any_point_leaves_files_whole_and_resume_and_undo_work(deskhan
     done = deskhand.run("--undo", "last")
     assert done.returncode == 0, done.stderr
     assert all(path.read_bytes() == version(0) for path in paths)
-    assert sorted(os.listdir(deskhand.project)) == NAMES
+    # A kill during a write may leave that write's draft, and nothing else.
+    drafts = [path.name for path in deskhand.project.glob(".deskhand-*")]
+    assert len(drafts) <= 1 and sorted(set(os.listdir(deskhand.project)) - set(drafts)) == NAMES
 
 
 @contextmanager

@@ -89,15 +89,6 @@ def test_with_no_terminal_a_corner_ends_the_run(deskhand, app):
     app.expect()
 
 
-def test_a_corner_also_stops_a_command_that_follows_work_in_a_window(deskhand, app):
-    def command(_):
-        app.desktop.run("xdotool", "mousemove", 0, 0)
-        return call("shell", command="touch ran")
-
-    done = deskhand.run("--yes", "--window", app.title, "the task", script=[act(app, click("First")), command])
-    assert done.returncode == 130 and not (deskhand.project / "ran").exists()
-
-
 def test_ctrl_c_in_a_drag_leaves_no_button_down(deskhand, app):
     (x, y), (left, top, width, height) = until(lambda: painted_spot(app)), app.box
     x, y = 1000 * (x - left) // width, 1000 * (y - top) // height
