@@ -7,7 +7,6 @@ import pytest
 from support.desktop import click, type_in
 from support.person import ALLOW, PAUSE, act, look, painted_spot, ref, reply, said
 from support.runner import finish, until
-from support.server import call
 
 BATCH = click("First"), {"do": "wait", "text": "ready"}, click("Second")
 

@@ -5,8 +5,7 @@ import json
 import os
 import time
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import agent
 

@@ -1,8 +1,7 @@
 """The form in Qt 5."""
 
 from form import Form
-from PyQt5 import QtCore
-from PyQt5 import QtWidgets as Qt
+from PyQt5 import QtCore, QtWidgets as Qt
 
 
 class QtForm(Form):
