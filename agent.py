@@ -24,7 +24,7 @@
 This file is the whole program: it needs no file beside it, and installs its packages privately on the first run.
 Each section has one job and names only the sections above it.
 
-     1 Setup              packages, folders and limits
+     1 Setup              packages and folders
      2 Console            all terminal output and every question
      3 Calls              the records, the log, the gate, and the one path through them
      4 Files and shell    the coding tools
@@ -33,7 +33,7 @@ Each section has one job and names only the sections above it.
      7 MCP                client and server
      8 Model              finding a backend, streaming, repairing calls, the context budget
      9 Agent              the loop
-    10 Commands           undo, replay, review, doctor and the command line
+    10 Commands           resume, undo, replay, review and the command line
 
 MIT licence. The syntax stays within Python 3.8's, so that an old Python gets as far as saying that it is too old.
 """
@@ -1484,7 +1484,8 @@ class Desktop(Locator):
                 shield.submit(self.deliver, step, target, afterwards).result()
             self.changed |= poll(lambda: state() != before, 4 if typing and not ref else 0.5)
             poll(lambda: not ref or all(one.value == text for one in self.read() if one.ref == ref), 4)
-            settle(state, 0.15 if typing and not ref else 0.02)
+            # A browser updates its tree only some time after it has scrolled.
+            settle(state, {"click": 0.02, "scroll": 0.5}.get(step.do, 0.02 if ref else 0.15))
         if (held := [one.value for one in self.elements if one.ref == ref]) and held != [text]:
             raise ToolError(f"the field now holds {held[0]!r}.")
         return "verified" if held else "delivered"
@@ -1744,7 +1745,7 @@ def serve_mcp(session: Session) -> None:
 # 8 Model
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
 
-SERVERS = {"vllm": "vLLM", "llamacpp": "llama-server", 8000: "vLLM", 8080: "llama-server", 1234: "LM Studio"}
+PORTS = {11434: "Ollama", 8000: "vLLM", 8080: "llama-server", 1234: "LM Studio"}
 LOOPBACK = re.compile(r"(?i)(https?://)?(localhost|127\.[\d.]+|0\.0\.0\.0|\[::1\])([:/]|$)")
 BACKEND_HELP = """Name a backend: start Ollama, vLLM, llama-server or LM Studio on its usual port, or give
 --base-url URL --model NAME (or OPENAI_BASE_URL and AGENT_MODEL), with any key in OPENAI_API_KEY."""
@@ -1763,8 +1764,8 @@ class Backend:
         self.http = httpx2.Client(base_url=url.removesuffix("/v1"), headers=headers, trust_env=not LOOPBACK.match(url))
         self.models = {model["id"]: model for model in self.query(f"{url}/models").get("data") or []}
         self.ollama = "version" in self.query("/api/version")
-        owners = [one["owned_by"] for one in self.models.values() if one.get("owned_by") in SERVERS]
-        self.name = "Ollama" if self.ollama else SERVERS.get([*owners, httpx2.URL(url).port][0], "The server")
+        owners = [{"vllm": "vLLM", "llamacpp": "llama-server"}.get(one.get("owned_by")) for one in self.models.values()]
+        self.name = "Ollama" if self.ollama else next(filter(None, owners), PORTS.get(httpx2.URL(url).port, "Server"))
 
     def query(self, path: str, timeout: float = 10, **body: Any) -> Json:
         """Ask an endpoint that this server may not have; if it has not, the answer is empty."""
@@ -1792,7 +1793,7 @@ class Backend:
                 console.status(f"[{'#' * round(share * 25):25}] {share:.0%} {update['status']}")
 
 
-def find_backend(given: str | None, ports: Iterable[int] = (11434, 8000, 8080, 1234)) -> Backend | None:
+def find_backend(given: str | None, ports: Iterable[int] = PORTS) -> Backend | None:
     """Reach the given URL however it was typed, or else the first local server that answers."""
     if url := (given or "").strip().rstrip("/").removesuffix("/chat/completions"):
         plain = LOOPBACK.match(url) or re.match(r"[^/]*:(?!443\b)\d+", url)
@@ -2120,12 +2121,12 @@ class Agent:
         try:
             return console.wait("thinking", threads.submit(self.model.stream, body, lambda: done))
         except (openai.APIError, httpx2.HTTPError, ConnectionError, ValueError) as error:
-            status, said = getattr(error, "status_code", 0), str(getattr(error, "body", None) or error)
-            if status != 429 and self.model.adapt(f"{status}: {said}", tokens):
+            said = f"{(status := getattr(error, 'status_code', ''))} {getattr(error, 'body', None) or error}".strip()
+            if status != 429 and self.model.adapt(said, tokens):
                 return self.ask(tries)
             if isinstance(error, openai.APIError) or tries == 1:  # The SDK has already tried again.
                 advice = "Check --base-url, --model and OPENAI_API_KEY, or go on later with --resume last."
-                raise Stop(f"{status or 'Failed'}: {said}\n{advice}", 2 if 400 < status < 405 else 1) from None
+                raise Stop(f"The server failed: {said}\n{advice}", 2 if status in (401, 403, 404) else 1) from None
             console.show(f"The reply broke off ({error}); asking again.", "error")
             return self.ask(tries - 1)
         finally:

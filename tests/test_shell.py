@@ -82,7 +82,7 @@ def test_the_output_of_a_job_left_running_can_be_read_without_a_question(deskhan
         return call("read_file", path=str(path))
 
     assert deskhand.do(call("shell", command=command), read_later)[1].startswith("x\n" * 5)
-    assert deskhand.events("approval")[1]["by"] == "nobody"
+    assert deskhand.events("approval")[1]["by"] == "none"
 
 
 def test_a_server_that_detaches_itself_is_still_named(deskhand, pids):
