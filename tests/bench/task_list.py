@@ -159,7 +159,7 @@ DESKTOP = [
         "fill-a-form",
         "In the window called Example, type Ada in the Name field and click Apply.",
         {},
-        """assert re.search(r'"Name", "Ada"]\\s+."click", "Apply"', text('../record'))""",
+        """assert re.search(r'"Name", "Ada"]\\s+."click", "Apply"', text('../record'), re.S)""",
         flags=["--window", "Example"],
         form=[["entry:Name"], ["entry:City"], ["button:Reset", "button:Apply"]],
         started=True,

@@ -195,7 +195,8 @@ def main():
     imposed = {"model": prepare_model(options), "temperature": options.temperature, "max_tokens": options.max_tokens}
     kept = options.record.read_text().splitlines() if options.record and options.record.exists() else []
     records = list(map(json.loads, kept))
-    chosen = [task for group in GROUPS for task in GROUPS[group] if {group, task.name} & set(options.only)]
+    named = GROUPS | {task.name: [task] for tasks in GROUPS.values() for task in tasks}
+    chosen = [task for name in options.only for task in named[name]]
     with tempfile.TemporaryDirectory() as scratch, open(options.record or os.devnull, "a", buffering=1) as file:
         for task in chosen:
             done = [one["agent"] for one in records if one["task"] == task.name]

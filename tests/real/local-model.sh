@@ -216,7 +216,7 @@ case ${1:-} in
   ollama) exec nice -n 10 "${ollama_env[@]}" "$OLLAMA" serve ;;
   llama)
     HOME=$DIR/home exec nice -n 10 "$LLAMA" --model "$DIR/smol.gguf" --alias smol --offline --no-ui \
-      --host 127.0.0.1 --port "${2:-18435}" --ctx-size 4096 --parallel 1 --cache-ram 0 \
+      --host 127.0.0.1 --port "${2:-18435}" --ctx-size 4096 --parallel 1 --cache-ram 0 --temp 0 \
       --threads "$THREADS" --chat-template-file "$DIR/smol.jinja"
     ;;
   *) sed -n '2,9s/^# \?//p' "$0"; exit 2 ;;
