@@ -240,3 +240,11 @@ def test_under_wayland_nothing_is_reported_as_delivered(desktop):
     result = client.act(app, click("Save"))
     assert not result.ok and ": delivered" not in result and "verified" not in result
     app.expect()
+
+
+@pytest.mark.parametrize("name", ["Secret", "ref"])
+def test_a_password_is_masked_even_when_its_step_is_never_reached(desktop, name):
+    app, client = desktop.served("gtk3", ["password:Secret"])
+    field = client.look(app).ref("password")
+    assert not client.act(app, click("Missing"), type_in(field if name == "ref" else name, "hunter22")).ok
+    assert "<masked>" in client.log() and "hunter22" not in client.log()
