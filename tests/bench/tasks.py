@@ -90,7 +90,7 @@ def prepare_model(options):
     with connect(options) as upstream:
         if not upstream.get("/api/version").is_success:
             return options.model
-        copy = {"model": "deskhand-bench", "from": options.model, "parameters": {"num_ctx": CONTEXT}, "stream": False}
+        copy = {"model": "bench:deskhand", "from": options.model, "parameters": {"num_ctx": CONTEXT}, "stream": False}
         upstream.post("/api/create", json=copy).raise_for_status()
         upstream.post("/api/generate", json={"model": copy["model"]}).raise_for_status()
         return copy["model"]
