@@ -86,7 +86,7 @@ def test_the_summary_comes_from_the_log_and_not_from_the_model(deskhand):
     tokens, changed, ran, failed = summary.splitlines()
     assert "400" in tokens and changed.endswith(": real.txt") and ran.endswith(": exit 4")
     assert "ghost.txt" in failed and "exit 4" in failed
-    assert "failed" in deskhand.server.requests[0]["messages"][0]["content"]
+    assert "Report failures" in deskhand.server.requests[0]["messages"][0]["content"]
 
 
 def test_each_request_extends_the_last_byte_for_byte(deskhand):
