@@ -1777,11 +1777,11 @@ class Backend:
         return reply.json() if reply.is_success and reply.text.startswith("{") else {}
 
     def choose(self) -> str:
-        """Pick a model. It is never one that Ollama would run in its cloud, nor a guess among hosted ones."""
+        """Pick a model: on Ollama one with tools, and never one in its cloud. Hosted ones are not guessed among."""
         names = [name for name in self.models if not re.search("embed|cloud$|deskhand$", name)]
         if self.ollama:
-            local = (name for name in names if not self.query("/api/show", model=name).get("remote_host"))
-            return next(local, default_model()[0])
+            local = {one: info for one in names if not (info := self.query("/api/show", model=one)).get("remote_host")}
+            return max(local, key=lambda one: "tools" in local[one].get("capabilities", []), default=default_model()[0])
         if not names or (len(names) > 1 and not LOOPBACK.match(self.url)):
             raise Stop(f"Name a model with --model. {self.url} lists: {', '.join(names[:20]) or 'none'}.", 2)
         return names[0]
@@ -1936,7 +1936,7 @@ class Model:
         own = re.findall(r"(?m)^(temperature|top_p) +(\S+)", shown.get("parameters", ""))  # /v1 would set both to 1.
         self.options |= {"model": name, "temperature": 0.1, "max_tokens": self.context // 2}
         self.options |= {key: float(value) for key, value in own}
-        if not loaded.get("size_vram") and (HOME / "ollama").exists():
+        if not loaded.get("size_vram") and (HOME / "output/ollama.txt").exists():  # We have had to start one.
             console.show("This Ollama runs on the CPU alone. The GPU build is at https://ollama.com/download", "quiet")
 
     def stream(self, body: bytes, cancelled: Callable[[], bool]) -> Reply:
