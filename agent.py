@@ -40,6 +40,7 @@ MIT licence. The syntax stays within Python 3.8's, so that an old Python gets as
 
 import sys
 
+# Python 3.7 and older stop at the `:=` and print this line, comment and all.
 if (python := sys.version_info) < (3, 11):  # Deskhand needs Python 3.11 or later: https://www.python.org/downloads
     print("Deskhand needs Python 3.11 or later: get it from python.org, or use `uv run agent.py`.", file=sys.stderr)
     sys.exit(2)
@@ -95,6 +96,7 @@ class Lazy(ModuleType):
     """A module that is imported on first use, so that each command pays only for what it needs."""
 
     def __getattr__(self, name: str) -> Any:
+        """Fetch a name from the real module, and keep it for next time."""
         return vars(self).setdefault(name, getattr(importlib.import_module(self.__name__), name))
 
 
@@ -906,7 +908,7 @@ class Atspi:
         extents, role, name, size = await self.basics(handle)
         if not (extents and role) or (origin and not all(extents[2:])):
             return
-        scale = 1 if role == "document web" and extents[2] == parent.box.width else scale  # Chromium's pages are not.
+        scale = 1 if role == "document web" and extents[2] == parent.box.width else scale  # Chromium's pages: no scale.
         box, name = Box(*(side * scale for side in extents)), re.sub(r"^Gtk[A-Z]\w+$", "", name or "").strip()
         element = Element(self.ROLES.get(role, role), name, moved(box, origin) if origin else box, tuple(handle))
         element.states = [state for bit, state in self.STATES.items() if (high << 32 | low) >> bit & 1]
@@ -914,6 +916,7 @@ class Atspi:
         parent.children.append(element)
         await self.read_text(element)
         if (size or 0) > 500 and self.toolkit == "Chromium":  # It answers a probe later, if at all.
+            # An AT-SPI match rule: states, attributes, roles and interfaces, each with 1 for "all", then "invert".
             rule = [[self.SHOWING, 0], 1, {}, 1, [], 1, [], 1, False]
             children = await self.call(handle, "Collection.GetMatches", "(aiia{ss}iaiiasib)uib", rule, 1, 0, False)
         elif (size or 0) > 500 and role in ("table", "tree table", "tree", "list"):  # To list them all could freeze it.
@@ -1120,7 +1123,11 @@ def settle(state: Callable[[], object], quiet: float = 0.15) -> None:
 
 
 class Grants:
-    """Which windows may be read and touched, and which of them is being worked on."""
+    """Which windows may be read and touched, and which of them is being worked on.
+
+    `granted` holds (window id, process id) pairs, and `bound` the processes that each --window text first matched.
+    `met` is the ids at the last listing, by which a new dialog is known. `covers` is what lies over `window`.
+    """
 
     platform = cached_property(lambda _: X11())
     camera = cached_property(lambda _: Lazy("mss").MSS())
@@ -1194,7 +1201,10 @@ class Grants:
 
 
 class View(Grants):
-    """What the current window shows: its tree, its pixels, and the elements found in either."""
+    """What the current window shows: its tree, its pixels, and the elements found in either.
+
+    `read` sets `root`, `elements` and `complete`, and `sight` adds to them. `refs` numbers each new identity in turn.
+    """
 
     refs = defaultdict[object, int](count(1).__next__)
 
@@ -1275,7 +1285,10 @@ class Step:
         return " ".join([self.do, *(f"{key}={value!r}" for key, value in vars(self).items() if value != unset[key])])
 
     def parts(self) -> list["Step"]:
-        """Split into steps of one input each: a click for each menu on a path, and a key for `enter`."""
+        """Split into steps of one input each: a click for each menu on a path, and a key for `enter`.
+
+        A menu's click has the target " > File": a path of one, which only a menu can fit.
+        """
         if self.enter and self.do == "type":  # Setting a field's text does not give it the focus, but a click does.
             focusing = [Step("click", self.ref, self.target)] if self.ref or self.target else []
             return [*focusing, replace(self, enter=False), Step("key", text="enter")]
@@ -1350,7 +1363,11 @@ class Locator(View):
 
 
 class Desktop(Locator):
-    """The desktop tools. Their docstrings are what the model reads."""
+    """The desktop tools. The docstrings of look and act are what the model reads.
+
+    While a batch runs, `progress` is the current step's status, `approved` the risks that the person has accepted for
+    that step, and `changed` whether any step has changed the window.
+    """
 
     told: dict[str, Element] = {}  # The map as the model last had it.
 
@@ -1538,7 +1555,10 @@ MCP_ENVIRONMENT = r"HOME|LOGNAME|PATH(EXT)?|SHELL|TERM|TEMP|USER(NAME|PROFILE)?|
 
 
 class Peer:
-    """One end of JSON-RPC on a pair of pipes. It reads both framings, and answers in the one that it hears."""
+    """One end of JSON-RPC on a pair of pipes. It reads both framings, and answers in the one that it hears.
+
+    `handlers` answer the other end's requests, by method. `trace` is given every line; the default, len, ignores it.
+    """
 
     def __init__(self, source: Any, sink: Any, handlers: Json, trace: Any = len, framed: bool = False) -> None:
         self.sink, self.handlers, self.trace = sink, Json(ping=lambda _: {}) | handlers, trace
@@ -1638,11 +1658,11 @@ class McpServer:
                         return self.start(framing)
             return self.start(self.entry.get("framing", "content-length"))
         except Exception as error:
-            hint = "Install Node.js." if self.command[0] == "npx" and not shutil.which("npx") else self.epitaph()
+            hint = "Install Node.js." if self.command[0] == "npx" and not shutil.which("npx") else self.last_words()
             console.show(f"Going on without the MCP server {self.name}: {error}. {hint}", "error")
             return []
 
-    def epitaph(self) -> str:
+    def last_words(self) -> str:
         """Tell what the server said last, once that has had time to arrive."""
         time.sleep(0.3)
         return "It said: " + "\n".join(re.findall("(?m)^! (.*)", Path(self.traffic.name).read_text("utf-8")))[-600:]
@@ -1663,18 +1683,19 @@ class McpServer:
         try:
             result = self.peer.request("tools/call", self.meta | params, patience())
         except TimeoutError as error:
-            raise ToolError(f"The server died or hung ({error}). The call may have run. {self.epitaph()}") from None
+            raise ToolError(f"The server died or hung ({error}). The call may have run. {self.last_words()}") from None
         parts = [part.get("resource", part) for part in result.get("content") or []]
         images = [one["data"] for one in parts if "data" in one and re.search("png|jpe?g|webp", one["mimeType"])]
         pictures = [keep_picture(base64.b64decode(data)) for data in images]
         texts = [part.get("text", f"[{part.get('mimeType', 'link')} {part.get('uri', '')}]") for part in parts]
         structured = compact_json(result.get("structuredContent") or "")  # Most servers have said it in the text too.
+        # It is added if it has words that the text lacks, beyond one wrapping key such as "result".
         texts += [structured] * (len({*re.findall(r"\w+", structured)} - {*re.findall(r"\w+", str(texts))}) > 1)
         ok = not result.get("isError") and result.get("resultType", "complete") == "complete"
         return Result(text := "\n".join(texts), ok, clip(text, RESULT_WIDTH).split("\n") + pictures, pictures)
 
 
-def variable(match: re.Match[str]) -> str:
+def expand_variable(match: re.Match[str]) -> str:
     """Give the value of `${NAME}`, `${env:NAME}`, `${NAME:-default}` or `${input:id}`, fit to stand in JSON."""
     kind, name, default = match.groups()
     known = {"userHome": str(Path.home()), "workspaceFolder": os.getcwd()} | os.environ
@@ -1708,7 +1729,7 @@ def start_mcp_servers(session: Session) -> Iterator[futures.Future[list[Tool]]]:
                     raise ToolError("it is not approved. Run once at a terminal, or name its file with --mcp-config")
                 session.approve(Action(f"start {name}", kind="sensitive", preview=json.dumps(entry, indent=2)))
                 approval.touch()
-            filled = re.sub(r"\$\{(env:|input:)?([\w.-]+?)(?::-([^}]*))?\}", variable, json.dumps(entry))
+            filled = re.sub(r"\$\{(env:|input:)?([\w.-]+?)(?::-([^}]*))?\}", expand_variable, json.dumps(entry))
             yield threads.submit(McpServer(name, json.loads(filled), session).tools)
         except Exception as error:
             console.show(f"Going on without the MCP server {name}: {error}.", "error")
@@ -2081,6 +2102,7 @@ class Agent:
 
     def run(self) -> str:
         """Work until the model gives its answer."""
+        # Each outcome stands for a call with its result; three alike in a row mean that the model is stuck.
         self.outcomes, steps = list[object](), count(1)
         while True:
             try:
@@ -2170,10 +2192,10 @@ def open_session(config: Config, mode: str, log: Log | None = None) -> Session:
 
 def close_run(log: Log, end: Stop) -> None:
     """Tell what really happened, from the log and not from the model, and make room among the pictures."""
-    results, titles = log.of("result"), [event["title"] for event in log.of("approval")]
+    results, titles = log.of("result"), [event["title"].partition(": ") for event in log.of("approval")]
     writes = [one["arguments"]["path"] for one in results if one["ok"] and one["tool"] in ("edit_file", "write_file")]
     jobs = [job for job in log.of("job") if any(map(Job.tag_of, job["pids"]))]
-    summary = {"changed": sorted(set(writes)), "ran": [title[7:] for title in titles if title.startswith("shell: ")]}
+    summary = {"changed": sorted(set(writes)), "ran": [command for kind, _, command in titles if kind == "shell"]}
     summary["failed or refused"] = [f"{one['tool']} {one['arguments']!s:.80}" for one in results if not one["ok"]]
     summary["left running"] = ["process {pids[0]} ({command}), output in {output}".format(**job) for job in jobs]
     tokens = {side: sum(reply["tokens"][side] for reply in log.of("reply")) for side in ("prompt", "completion")}
@@ -2256,11 +2278,12 @@ def undo(log: Log) -> NoReturn:
     raise Stop(f"Undo is {'partly ' * spared}done. It does not take back what commands did.", spared)
 
 
-def values_in(name: str, arguments: Json) -> list[str]:
+def answers_in(name: str, arguments: Json) -> list[str]:
     """Pick from a call what could be an answer that the model worked out, as against a way to get somewhere."""
     if name != "act":
         return [] if name in ("look", "read_file", "search") else [str(value) for value in arguments.values()]
     typed = [step["text"] for step in arguments["steps"] if step["do"] == "type" or len(step["text"]) == 1]
+    # Choosing a radio button, cell, list item, number, twin's row or bare point can be an answer too.
     chosen = [step["was"] or ["cell", "a point", ""] for step in arguments["steps"] if step["was"] or step["x"]]
     return typed + [name if re.search(r"radio|cell|list|\d", role + name) else row for role, name, row in chosen]
 
@@ -2280,7 +2303,7 @@ def replay(old: Log, session: Session) -> None:
             titles |= {one: json.loads(title) for one, title in re.findall(r'(?m)^(w\d+) .*? (".*")$', event["text"])}
             arguments |= {"window": titles.get(arguments.get("window"), arguments.get("window")), "root": None}
         if event["ok"] or steps:
-            for value in filter(None, map(str.strip, values_in(event["tool"], arguments))):
+            for value in filter(None, map(str.strip, answers_in(event["tool"], arguments))):
                 if "<masked>" in value:
                     raise Stop("Replay stops here: the log does not hold the password.")
                 if difference and not re.search(rf"(?a)(?<![\w.]){re.escape(value)}(?!\.?\w)", task):
