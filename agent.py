@@ -493,7 +493,7 @@ def edit_text(arguments: Json) -> Json:
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
 
 LARGEST_EDIT, LARGEST_OUTPUT, MOST_REPLACEMENTS = 256 * MEGABYTE, 2048 * MEGABYTE, 1000
-SECRET_NAME = r"\.env(rc|\.(?!example|sample|template).*)?|id_(rsa|ecdsa|ed25519)|\.(ssh|aws|gnupg|kube)[/\\].*"
+SECRET_NAME = r"\.env(rc|\.(?!example|sample|template).*)?|id_(rsa|dsa|ecdsa|ed25519)|\.(ssh|aws|gnupg|kube)[/\\].*"
 SECRET_NAME += r"|(\.git-)?(credentials|secrets?)(\.json|\.ya?ml|\.toml)?"
 SECRET_FILE = re.compile(rf"(?i)([/\\]({SECRET_NAME})|\.(env|pem|key|p12|pfx|netrc|npmrc|pypirc|pgpass))$")
 CODECS = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}  # By byte order mark; all else is taken as UTF-8.
@@ -1052,7 +1052,7 @@ MAP_LINES, LEAST_CONFIDENCE, LESSON_WIDTH, RED = 300, 0.7, 600, (0, 0, 255)
 VERBS = r"send|submit|post|publish|pay|buy|purchase|order|check ?out|transfer|delet|remov|eras|discard|trash|overwrit"
 VERBS += r"|replac|uninstall|clos|quit|exit|don.t save|shut ?down|(log|sign) ?out"
 CHINESE_VERBS = "[发發]送|提交|发布|支付|付款|购买|下单|转账|[删刪]除|移除|清空|丢弃|不保存|覆盖|替换|卸载|关闭|退出"
-RISKY = re.compile(rf"(?i)\b({VERBS})(e|es|s|d|ed|ing|ting|ment)?\b|{CHINESE_VERBS}")
+RISKY = re.compile(rf"(?i)\b({VERBS})(e|es|s|d|ed|ing|ting|ment)?\b|{CHINESE_VERBS}|關閉|关机|注销")
 RISKY_KEY = r".*\+(enter|delete|f4)|.*ctrl.*\+[wq]|alt\+ctrl.*|.*super.*"
 AGREES = r"(?i)(ok(ay)?|yes|continue|confirm|确定|确认|是|好|继续)\b"
 KEY = r"((alt|ctrl|shift|super)\+)*(.|f1?\d|enter|escape|tab|(back)?space|delete|home|end|(page)?(up|down)|left|right)"

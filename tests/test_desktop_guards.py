@@ -5,7 +5,7 @@ from support.desktop import TOOLKITS, TREES, click, key, magenta, type_in
 from support.runner import needs, until
 
 RISKY = ["Send", "Submit", "Pay now", "Delete", "Close", "Remove all", "Buy", "Place order", "Discard", "Don’t Save"]
-RISKY += ["发送", "提交订单", "立即支付", "删除", "关闭", "刪除(D)", "确认付款"]
+RISKY += ["发送", "提交订单", "立即支付", "删除", "关闭", "刪除(D)", "确认付款", "關閉", "关机", "注销"]
 ORDINARY = ["Save", "Open", "Apply", "Sender", "Closet", "保存", "打开", "应用"]
 
 
