@@ -1018,7 +1018,8 @@ class X11(Atspi):
         """Double-click, right-click, drag or scroll, or else click."""
         clicks = {"double_click": (2, 1), "right_click": (1, 3), "scroll": (abs(notches), 5 if notches > 0 else 4)}
         path = " ".join(f"mousemove {x:.0f} {y:.0f} sleep 0.02" for x, y in numpy.linspace(start, end, 6))
-        script = f"mousedown 1 {path} mouseup 1" if do == "drag" else "click --delay 1 --repeat {} {}"
+        # Notches that come faster than frames can leave a GTK 4 list laid out wrongly, or blank.
+        script = f"mousedown 1 {path} mouseup 1" if do == "drag" else "click --delay 40 --repeat {} {}"
         return run_program("xdotool", "mousemove", *start, *script.format(*clicks.get(do, (1, 1))).split())
 
     def key(self, chord: str) -> object:
