@@ -1915,8 +1915,9 @@ class Reply:
             part = function.pop("arguments", None) or ""
             call["arguments"] += part if isinstance(part, str) else compact_json(part)
             call |= {key: value for key, value in (piece | function).items() if value not in (None, "")}
-        self.content += delta.get("content") or ""
-        return delta.get("content") or ""
+        said = delta.get("content") or ""  # Mistral sends a list of parts, of which those with no `text` are thoughts.
+        self.content += (text := said if isinstance(said, str) else "".join(one.get("text", "") for one in said))
+        return text
 
     def repaired(self, tools: dict[str, Tool]) -> tuple[str, list[Json]]:
         """Return the prose and the calls, each with an id. A call that must not be run has no arguments."""

@@ -143,6 +143,12 @@ def test_a_stream_may_be_split_anywhere_and_hold_comments_and_crlf(deskhand):
     assert deskhand.events("reply")[0]["text"] == "é中\u2028😀"
 
 
+def test_content_sent_as_a_list_of_parts_is_read_without_its_thoughts(deskhand):
+    thought = {"type": "thinking", "thinking": [{"type": "text", "text": WRITE}]}
+    reply = sse({"content": [thought]}, {"content": [thought, {"type": "text", "text": "The "}]}, {"content": "answer"})
+    assert deskhand.run("task", script=[reply]).stdout == "The answer\n"
+
+
 def test_the_run_recovers_from_passing_faults_and_runs_each_call_once(deskhand):
     def hang_up(request):
         raise ConnectionAbortedError
