@@ -62,7 +62,7 @@ from concurrent import futures
 from contextlib import ExitStack, closing, redirect_stdout, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache, partial, reduce
-from itertools import chain, count, groupby, islice, pairwise, product
+from itertools import chain, count, groupby, islice, pairwise, product, takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, NoReturn
@@ -1959,15 +1959,13 @@ class Model:
         if not loaded.get("size_vram") and (HOME / "output/ollama.txt").exists():  # We have had to start one.
             console.show("This Ollama runs on the CPU alone. The GPU build is at https://ollama.com/download", "quiet")
 
-    def stream(self, body: bytes, cancelled: Callable[[], bool]) -> Reply:
-        """Stream one reply, reading to the very end so that the connection can be used again. The SDK retries 429."""
+    def stream(self, body: bytes, wanted: Callable[[bytes], bool]) -> Reply:
+        """Stream a reply while it is wanted, and to its very end so that the connection lasts. The SDK retries 429."""
         reply, rest = Reply(), b""
         post = partial(self.client().post, cast_to=httpx2.Response, stream=True, options={"timeout": patience()})
         with closing(response := post("/chat/completions", content=body)):
-            for data in chain(response.iter_bytes(), [b"\n"]):  # Its iter_lines would also split at U+2028.
-                *lines, rest = (rest + data).split(b"\n")
-                if cancelled():
-                    break
+            for data in takewhile(wanted, chain(response.iter_bytes(), [b"\n"])):
+                *lines, rest = (rest + data).split(b"\n")  # The response's iter_lines would also split at U+2028.
                 text = "".join(reply.add(json.loads(line[5:])) for line in lines if re.match(rb"data: *\{", line))
                 if text and console.live:
                     console.write(text)
@@ -2141,9 +2139,9 @@ class Agent:
 
     def ask(self, tries: int = 3) -> Reply:
         """Get a reply, adapting to what the server rejects and trying again when the stream breaks."""
-        (body, tokens), done = self.prompt.request(), False
+        (body, tokens), waiting = self.prompt.request(), True
         try:
-            return console.wait("thinking", threads.submit(self.model.stream, body, lambda: done))
+            return console.wait("thinking", threads.submit(self.model.stream, body, lambda _: waiting))
         except (openai.APIError, httpx2.HTTPError, ConnectionError, ValueError) as error:
             said = f"{(status := getattr(error, 'status_code', ''))} {getattr(error, 'body', None) or error}".strip()
             if status != 429 and self.model.adapt(said, tokens):
@@ -2154,7 +2152,7 @@ class Agent:
             console.show(f"The reply broke off ({error}); asking again.", "error")
             return self.ask(tries - 1)
         finally:
-            done = True
+            waiting = False
 
 
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
