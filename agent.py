@@ -1961,15 +1961,16 @@ class Model:
 
     def stream(self, body: bytes, wanted: Callable[[bytes], bool]) -> Reply:
         """Stream a reply while it is wanted, and to its very end so that the connection lasts. The SDK retries 429."""
-        reply, rest = Reply(), b""
+        reply, rest, done = Reply(), b"", False
         post = partial(self.client().post, cast_to=httpx2.Response, stream=True, options={"timeout": patience()})
         with closing(response := post("/chat/completions", content=body)):
             for data in takewhile(wanted, chain(response.iter_bytes(), [b"\n"])):
                 *lines, rest = (rest + data).split(b"\n")  # The response's iter_lines would also split at U+2028.
+                done |= any(re.match(rb"data: *\[DONE]", line) for line in lines)
                 text = "".join(reply.add(json.loads(line[5:])) for line in lines if re.match(rb"data: *\{", line))
                 if text and console.live:
                     console.write(text)
-        if not reply.finish:
+        if not reply.finish and not done:  # Some servers send only one of the two signs.
             raise ConnectionError("the stream ended early")
         return reply
 

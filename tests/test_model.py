@@ -149,6 +149,12 @@ def test_content_sent_as_a_list_of_parts_is_read_without_its_thoughts(deskhand):
     assert deskhand.run("task", script=[reply]).stdout == "The answer\n"
 
 
+def test_a_stream_that_says_it_is_done_needs_no_finish_reason(deskhand):
+    script = [sse(piece("write_file", writing("a"), id="one"), finish=None), sse({"content": "Made."}, finish=None)]
+    assert deskhand.run("--yes", "task", script=script).stdout == "Made.\n"
+    assert made(deskhand) == ["a"] and len(deskhand.server.requests) == 2
+
+
 def test_the_run_recovers_from_passing_faults_and_runs_each_call_once(deskhand):
     def hang_up(request):
         raise ConnectionAbortedError
