@@ -2080,67 +2080,9 @@ class Prompt:
                 return request
         raise Stop(f"The task does not fit a context of {self.model.context}. Shorten it, or see AGENT_CONTEXT.")
 
-
-def wire_call(call: Json) -> Json:
-    """Give a call as the history must hold it: with valid JSON for arguments, and any signature of Gemini's."""
-    named = {"name": call["name"], "arguments": compact_json(call["arguments"] or {})}
-    return {key: call[key] for key in ("id", "extra_content") if key in call} | {"type": "function", "function": named}
-
-
-# ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
-# 9 Agent
-# ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
-
-
-class Agent:
-    """The loop: ask the model, run its calls, and stop when it is done or stuck."""
-
-    def __init__(self, session: Session, model: Model) -> None:
-        self.session, self.model, self.prompt = session, model, Prompt(session, model)
-
-    def run(self) -> str:
-        """Work until the model gives its answer."""
-        # Each outcome stands for a call with its result; three alike in a row mean that the model is stuck.
-        self.outcomes, steps = list[object](), count(1)
-        while True:
-            try:
-                if answer := self.step():
-                    return answer
-            except KeyboardInterrupt:
-                self.session.pause("Interrupted.")
-            stuck = len(self.outcomes) >= 3 and self.outcomes[-3] == self.outcomes[-2] == self.outcomes[-1]
-            if stuck or next(steps) % self.session.config.max_steps == 0:
-                self.outcomes.clear()
-                self.session.pause("Stuck: three times, no progress." if stuck else "Reached --max-steps.", guard=True)
-
-    def step(self) -> str:
-        """Ask, then execute. Return the answer, if that is what the model gave."""
-        started, reply = time.monotonic(), self.ask()
-        text, calls = reply.repaired(self.session.tools)
-        tokens = {side: reply.usage.get(f"{side}_tokens") or 0 for side in ("prompt", "completion")}
-        self.session.log.write("reply", started, text=text, calls=calls, raw=vars(reply), tokens=tokens)
-        if not calls and text and reply.finish != "length" and not text.startswith("<tool_response>"):
-            return text
-        console.show("" if console.live else text)
-        if not calls:
-            self.session.log.write("notice", text="Your reply was empty or cut short. Call a tool, or answer briefly.")
-            self.outcomes.append("no reply")
-        held, has_read = "", False
-        for call in calls:
-            if call["arguments"] is None:
-                held = "Not run: the arguments were cut short, or no valid JSON. Send the call again."
-            elif has_read and call["name"] in ("edit_file", "write_file"):
-                held = held or "Not run: you guessed this before reading. Write a new call from the text above."
-            result = self.session.call(call["name"], call["arguments"] or {}, call["id"], held)
-            idle = call["name"] == "act" and result.text.endswith("Nothing changed.")
-            self.outcomes.append(idle or (call["name"], call["arguments"], result.seen or result.text))
-            has_read |= call["name"] not in ("edit_file", "write_file", "shell")
-            held = "" if result.ok else "Not run, because an earlier call failed. Send it again if it is still right."
-        return ""
-
     def ask(self, tries: int = 3) -> Reply:
         """Get a reply, adapting to what the server rejects and trying again when the stream breaks."""
-        (body, tokens), waiting = self.prompt.request(), True
+        (body, tokens), waiting = self.request(), True
         try:
             return console.wait("thinking", threads.submit(self.model.stream, body, lambda _: waiting))
         except (openai.APIError, httpx2.HTTPError, ConnectionError, ValueError) as error:
@@ -2154,6 +2096,59 @@ class Agent:
             return self.ask(tries - 1)
         finally:
             waiting = False
+
+
+def wire_call(call: Json) -> Json:
+    """Give a call as the history must hold it: with valid JSON for arguments, and any signature of Gemini's."""
+    named = {"name": call["name"], "arguments": compact_json(call["arguments"] or {})}
+    return {key: call[key] for key in ("id", "extra_content") if key in call} | {"type": "function", "function": named}
+
+
+# ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
+# 9 Agent
+# ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
+
+
+def work(session: Session, prompt: Prompt) -> str:
+    """Ask the model and run its calls, until it gives its answer or is stuck."""
+    # Each outcome stands for a call with its result; three alike in a row mean that the model is stuck.
+    outcomes, steps = list[object](), count(1)
+    while True:
+        try:
+            if answer := take_step(session, prompt, outcomes):
+                return answer
+        except KeyboardInterrupt:
+            session.pause("Interrupted.")
+        stuck = len(outcomes) >= 3 and outcomes[-3] == outcomes[-2] == outcomes[-1]
+        if stuck or next(steps) % session.config.max_steps == 0:
+            outcomes.clear()
+            session.pause("Stuck: three times, no progress." if stuck else "Reached --max-steps.", guard=True)
+
+
+def take_step(session: Session, prompt: Prompt, outcomes: list[object]) -> str:
+    """Ask, then execute. Return the answer, if that is what the model gave."""
+    started, reply = time.monotonic(), prompt.ask()
+    text, calls = reply.repaired(session.tools)
+    tokens = {side: reply.usage.get(f"{side}_tokens") or 0 for side in ("prompt", "completion")}
+    session.log.write("reply", started, text=text, calls=calls, raw=vars(reply), tokens=tokens)
+    if not calls and text and reply.finish != "length" and not text.startswith("<tool_response>"):
+        return text
+    console.show("" if console.live else text)
+    if not calls:
+        session.log.write("notice", text="Your reply was empty or cut short. Call a tool, or answer briefly.")
+        outcomes.append("no reply")
+    held, has_read = "", False
+    for call in calls:
+        if call["arguments"] is None:
+            held = "Not run: the arguments were cut short, or no valid JSON. Send the call again."
+        elif has_read and call["name"] in ("edit_file", "write_file"):
+            held = held or "Not run: you guessed this before reading. Write a new call from the text above."
+        result = session.call(call["name"], call["arguments"] or {}, call["id"], held)
+        idle = call["name"] == "act" and result.text.endswith("Nothing changed.")
+        outcomes.append(idle or (call["name"], call["arguments"], result.seen or result.text))
+        has_read |= call["name"] not in ("edit_file", "write_file", "shell")
+        held = "" if result.ok else "Not run, because an earlier call failed. Send it again if it is still right."
+    return ""
 
 
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
@@ -2246,12 +2241,12 @@ def converse(config: Config) -> None:
     _ = pydantic.TypeAdapter  # What both threads need is imported before they part.
     threads.submit(importlib.import_module, "openai")
     equip(session, starting)
-    agent = Agent(session, model)
+    prompt = Prompt(session, model)
     for task in tasks(config, session.log):
         if task:
             session.log.write("user", text=task)
         console.wait("loading the model", loading)
-        answer = agent.run()
+        answer = work(session, prompt)
         console.show()
         if not config.json and not (console.live and sys.stdout.isatty()):  # There it has just been streamed.
             print(visible(answer), flush=True)
