@@ -1991,12 +1991,11 @@ class Model:
 
 def connect(config: Config) -> tuple[Model, futures.Future[Any]]:
     """Get to a model from whatever this machine has, asking once before any download. It loads in the background."""
-    agreed = list[str]()
+    questions = count()  # A yes to the first covers any other.
 
     def confirm(lead: str) -> None:
         name, size = (config.model, "size unknown") if config.model else default_model()
-        console.confirm(f"{lead} and pull {name} ({size})?", config.yes or bool(agreed), BACKEND_HELP)
-        agreed.append(lead)
+        console.confirm(f"{lead} and pull {name} ({size})?", config.yes or next(questions) > 0, BACKEND_HELP)
 
     try:
         backend = find_backend(config.base_url) or start_ollama(confirm)
