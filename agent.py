@@ -1565,7 +1565,7 @@ class Peer:
         self.sink, self.handlers, self.trace = sink, Json(ping=lambda _: {}) | handlers, trace
         self.framed, self.ids, self.pending = framed, count(1), dict[int, futures.Future[Json]]()
         self.outbox, self.worker = futures.ThreadPoolExecutor(1), futures.ThreadPoolExecutor(1)  # Each keeps its order.
-        self.closed = threads.submit(self.listen, source)
+        self.closed: futures.Future[Any] = threads.submit(self.listen, source)
 
     def send(self, framed: bool = False, **message: Any) -> None:
         """Queue a message. A framed one spans lines, so that a server that reads lines cannot take it for one."""
@@ -1577,7 +1577,7 @@ class Peer:
         """Ask, and wait for the answer. With `nudge`, 2 s of silence is followed by the same request, framed."""
         answer = self.pending.setdefault(number := next(self.ids), futures.Future())
         (send := partial(self.send, id=number, method=method, params=params))()
-        if nudge and not poll(lambda: answer.done() or self.closed.done(), 2):
+        if nudge and not futures.wait([answer, self.closed], 2, futures.FIRST_COMPLETED).done:
             send(framed=True)
         try:
             reply = console.wait(f"MCP {method}", answer, lambda age: age > seconds or self.closed.done())
