@@ -2016,21 +2016,19 @@ class Prompt:
         self.session, self.events, self.model, self.system = session, session.log.events, model, SYSTEM
         # Of the events before `start`, only the user's words are left. Results before `faded` are cut to a few lines.
         self.start = self.faded = 0
+        self.body = b""  # The request so far, without its closing brackets; if empty, it must be rendered afresh.
         for path in filter(Path.is_file, map(Path.resolve, Path().glob("[Aa][Gg][Ee][Nn][Tt][Ss].[Mm][Dd]"))):
             with suppress(ToolError):  # A link must not lead out of the project, or to a secret.
                 if Path.cwd() in path.parents and not SECRET_FILE.search(str(path)):
                     self.system += "\n\nAGENTS.md:\n" + clip(next(text_blocks(path), ""), model.context // 2, "Read it")
 
-    def turns(self) -> list[int]:
-        """Find where each reply that is still in the prompt stands in the log."""
-        return [index for index in range(self.start, len(self.events)) if self.events[index]["event"] == "reply"]
+    def turns(self, start: int) -> list[int]:
+        """Find where each reply from `start` on stands in the log."""
+        return [index for index in range(start, len(self.events)) if self.events[index]["event"] == "reply"]
 
-    def messages(self) -> Iterator[Json]:
+    def messages(self, start: int) -> Iterator[Json]:
         """Turn events into messages. A reply's results come straight after it, whatever was logged between them."""
-        if self.start:
-            words = [event["text"] for event in self.events[: self.start] if event["event"] == "user"]
-            yield {"role": "user", "content": "\n\n".join([*words, "[Earlier steps were dropped to save room.]"])}
-        for first, end in pairwise(sorted({self.start, *self.turns(), len(self.events)})):
+        for first, end in pairwise(sorted({start, *self.turns(start), len(self.events)})):
             if (span := self.events[first:end])[0]["event"] == "reply":
                 yield from self.turn(span[0], [one for one in span if one["event"] == "result"], first < self.faded)
             yield from ({"role": "user", "content": one["text"]} for one in span if one["event"] in ("user", "notice"))
@@ -2053,40 +2051,49 @@ class Prompt:
             images = [{"type": "image_url", "image_url": {"url": JPEG_URL + data}} for data in picture_data(names)]
             yield {"role": "user", "content": [{"type": "text", "text": "The tool's image:"}, *images]}
 
-    def render(self) -> tuple[bytes, int]:
-        """Return the request, and its tokens counted on the high side. More than six pictures never fit."""
+    def render(self) -> int:
+        """Write the request afresh, and return its tokens."""
         specs, native = [one.spec for one in self.session.tools.values()], self.model.native_tools
         system = self.system if native else "\n".join([self.system, CALL_FORMAT, *map(compact_json, specs)])
         tools = {"tools": [{"type": "function", "function": spec} for spec in specs]} if native else {}
-        messages = [{"role": "system", "content": system}, *self.messages()]
-        body = compact_json(self.model.options | tools | {"messages": messages}).encode(errors="replace")
-        text, pictures = re.subn(rb'"url":"data:image[^"]*', b"", body)
-        tokens = (len(text) + 3 * len(text.translate(None, WORD_BYTES))) // 4
-        return body, tokens + 1200 * pictures + self.model.context * (pictures > 6)
+        words = [event["text"] for event in self.events[: self.start] if event["event"] == "user"]
+        kept = {"role": "user", "content": "\n\n".join([*words, "[Earlier steps were dropped to save room.]"])}
+        opening = [{"role": "system", "content": system}, *([kept] if self.start else [])]
+        self.body, self.end, self.tokens = b"", self.start, 0
+        return self.extend(compact_json(self.model.options | tools | {"messages": opening}).removesuffix("]}"))
 
-    def request(self) -> tuple[bytes, int]:
-        """Render a request that leaves the reply a quarter of the context, compacting if it must."""
+    def extend(self, opening: str = "") -> int:
+        """Add the events from `end` on. Return all the tokens, counted on the high side; seven pictures never fit."""
+        added = ",".join([opening, *map(compact_json, self.messages(self.end))]).encode(errors="replace")
+        self.body, self.end = self.body + added, len(self.events)
+        text, pictures = re.subn(rb'"url":"data:image[^"]*', b"", added)
+        self.tokens += (len(text) + 3 * len(text.translate(None, WORD_BYTES))) // 4 + 1200 * pictures
+        return self.tokens + (self.model.context if pictures and self.body.count(b'"url":"data:image') > 6 else 0)
+
+    def request(self) -> bytes:
+        """Give a request that leaves the reply a quarter of the context, compacting if it must."""
         budget, end = self.model.context * 3 // 4, len(self.events)
         self.session.width = min(RESULT_WIDTH, budget)
-        if (request := self.render())[1] <= budget:
-            return request
+        if (self.extend() if self.body else self.render()) <= budget:
+            return self.body + b"]}"
         # Fade all but the last turn; drop ever more turns until half the budget is free; then give up the last too.
-        last = (turns := self.turns() or [end])[-1]
+        last = (turns := self.turns(self.start) or [end])[-1]
         plans = [(turns[-(len(turns) >> cut)], last, budget // 2) for cut in range(len(turns).bit_length())]
         for self.start, self.faded, room in [*plans, (last, last, budget), (last, end, budget), (end, end, budget)]:
-            if (request := self.render())[1] <= room:
+            if self.render() <= room:
                 console.show("(compacted the conversation)", "quiet")
-                return request
+                return self.body + b"]}"
         raise Stop(f"The task does not fit a context of {self.model.context}. Shorten it, or see AGENT_CONTEXT.")
 
     def ask(self, tries: int = 3) -> Reply:
         """Get a reply, adapting to what the server rejects and trying again when the stream breaks."""
-        (body, tokens), waiting = self.request(), True
+        body, waiting = self.request(), True
         try:
             return console.wait("thinking", threads.submit(self.model.stream, body, lambda _: waiting))
         except (openai.APIError, httpx2.HTTPError, ConnectionError, ValueError) as error:
             said = f"{(status := getattr(error, 'status_code', ''))} {getattr(error, 'body', None) or error}".strip()
-            if status != 429 and self.model.adapt(said, tokens):
+            if status != 429 and self.model.adapt(said, self.tokens):
+                self.body = b""
                 return self.ask(tries)
             if isinstance(error, openai.APIError) or tries == 1:  # The SDK has already tried again.
                 advice = "Check --base-url, --model and OPENAI_API_KEY, or go on later with --resume last."

@@ -95,6 +95,12 @@ def test_each_request_extends_the_last_byte_for_byte(deskhand):
     assert (len(deskhand.server.bodies), rewrites(deskhand.server)) == (10, 0)
 
 
+def test_a_request_built_step_by_step_equals_one_built_from_the_whole_log(deskhand):
+    deskhand.do(*reads(deskhand, 3), call("nothing"), sse(), call("write_file", path="é", content="中"))
+    deskhand.run("--resume", "last", "go on")
+    assert (len(deskhand.server.bodies), rewrites(deskhand.server)) == (8, 0)
+
+
 def test_two_runs_begin_with_the_same_bytes(deskhand):
     deskhand.do()
     deskhand.do()

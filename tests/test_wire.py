@@ -130,6 +130,12 @@ def test_an_image_follows_the_results_and_is_dropped_if_the_server_rejects_it(de
     assert b"image_url" not in server.bodies[-1]
 
 
+def test_no_request_holds_more_than_six_pictures_and_the_latest_is_always_there(deskhand):
+    names = [deskhand.file(f"{number}.bmp", BMP).name for number in range(8)]
+    deskhand.do(*(call("read_file", path=name) for name in names))
+    assert [body.count(b"data:image/") for body in deskhand.server.bodies] == [0, 1, 2, 3, 4, 5, 6, 1, 2]
+
+
 def test_a_prompt_over_the_context_is_compacted_and_sent_again(deskhand):
     deskhand.server.reject = lambda request: len(str(request)) > 16_000 and recorded("llamacpp-prompt-over-context")
     deskhand.do(*long_reads(deskhand))
