@@ -1974,20 +1974,6 @@ class Model:
             raise ConnectionError("the stream ended early")
         return reply
 
-    def adapt(self, error: str, tokens: int) -> bool:
-        """Change what a server has complained of, and tell whether to try again."""
-        if re.search(r"(?i)context.(length|size|window)|(prompt|request|input).{,20} too (long|large)|^413", error):
-            self.context = min(tokens, self.context) * 9 // 10
-        elif "reasoning_effort" in error and "reasoning_effort" not in self.options:  # GPT-5.4 and later, with tools.
-            self.options["reasoning_effort"] = "none"
-        elif self.vision and re.search("(?i)image|multimodal|vision", error):
-            self.vision = False
-        elif self.native_tools and re.search(r"(?i)support.{,12} tool|tool.{,24}support|auto-tool-choice|jinja", error):
-            self.native_tools = False
-        else:
-            return False
-        return True
-
 
 def connect(config: Config) -> tuple[Model, futures.Future[Any]]:
     """Get to a model from whatever this machine has, asking once before any download. It loads in the background."""
@@ -2092,8 +2078,7 @@ class Prompt:
             return console.wait("thinking", threads.submit(self.model.stream, body, lambda _: waiting))
         except (openai.APIError, httpx2.HTTPError, ConnectionError, ValueError) as error:
             said = f"{(status := getattr(error, 'status_code', ''))} {getattr(error, 'body', None) or error}".strip()
-            if status != 429 and self.model.adapt(said, self.tokens):
-                self.body = b""
+            if status != 429 and self.adapted(said) != body:
                 return self.ask(tries)
             if isinstance(error, openai.APIError) or tries == 1:  # The SDK has already tried again.
                 advice = "Check --base-url, --model and OPENAI_API_KEY, or go on later with --resume last."
@@ -2102,6 +2087,19 @@ class Prompt:
             return self.ask(tries - 1)
         finally:
             waiting = False
+
+    def adapted(self, error: str) -> bytes:
+        """Change what a server has complained of, if we can, and give the request as it then stands."""
+        if re.search(r"(?i)context.(length|size|window)|(prompt|request|input).{,20} too (long|large)|^413", error):
+            self.model.context = min(self.tokens, self.model.context) * 9 // 10
+        elif "reasoning_effort" in error and "reasoning_effort" not in self.model.options:
+            self.model.options["reasoning_effort"] = "none"  # GPT-5.4 and later refuse to reason and use tools.
+        elif b'"image_url"' in self.body and re.search("(?i)image|multimodal|vision", error):
+            self.model.vision = False
+        elif re.search(r"(?i)support.{,12} tool|tool.{,24}support|auto-tool-choice|jinja", error):
+            self.model.native_tools = False
+        self.body = b""
+        return self.request()
 
 
 def wire_call(call: Json) -> Json:

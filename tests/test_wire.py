@@ -136,6 +136,12 @@ def test_no_request_holds_more_than_six_pictures_and_the_latest_is_always_there(
     assert [body.count(b"data:image/") for body in deskhand.server.bodies] == [0, 1, 2, 3, 4, 5, 6, 1, 2]
 
 
+def test_an_error_that_only_sounds_like_a_refusal_of_images_costs_the_model_none(deskhand):
+    deskhand.file("dot.bmp", BMP)
+    deskhand.do(Raw(b'data: {"error": "still provisioning"}\n\n'), call("read_file", path="dot.bmp"))
+    assert b"image_url" in deskhand.server.bodies[-1]
+
+
 def test_a_prompt_over_the_context_is_compacted_and_sent_again(deskhand):
     deskhand.server.reject = lambda request: len(str(request)) > 16_000 and recorded("llamacpp-prompt-over-context")
     deskhand.do(*long_reads(deskhand))
