@@ -56,7 +56,7 @@ import signal
 import subprocess
 import time
 from argparse import ArgumentParser, Namespace as Config
-from collections import Counter, defaultdict, deque, namedtuple
+from collections import Counter, defaultdict, namedtuple
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from contextlib import ExitStack, closing, redirect_stdout, suppress
@@ -1629,13 +1629,19 @@ class McpServer:
         if self.traffic.tell() < LARGEST_MESSAGE:
             self.traffic.write(masked(line.decode(errors="replace").rstrip(), self.secrets).encode() + b"\n")
 
+    def drain(self, stderr: Any) -> None:
+        """Trace standard error in flat memory. A line read in pieces is left out, as a cut may have split a secret."""
+        for last, line in pairwise(chain([b""], iter(partial(stderr.readline, MEGABYTE), b""))):
+            if len(last) < MEGABYTE and len(line) < MEGABYTE:
+                self.trace(b"! " + line)
+
     def start(self, framing: str) -> list[Tool]:
         """Run the server, greet it and page through its tools. With no `framing`, lines are followed by a nudge."""
         env = {key: value for key, value in os.environ.items() if re.fullmatch(MCP_ENVIRONMENT, key)} | self.env
         program = shutil.which(self.command[0], path=env.get("PATH")) or self.command[0]  # Windows has npx.cmd.
         pipes: Json = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         at_exit.callback((job := Job([program, *self.command[1:]], env, cwd=self.entry.get("cwd"), **pipes)).end)
-        threads.submit(deque, map(self.trace, (b"! " + line for line in job.stderr or [])), maxlen=0)  # Drains it.
+        threads.submit(self.drain, job.stderr)
         self.peer = peer = Peer(job.stdout, job.stdin, {}, self.trace, framing.lower() == "content-length")
         # Before it is killed, its input ends, and it has a second to finish.
         at_exit.callback(lambda: futures.wait([peer.outbox.submit(peer.sink.close), peer.closed], 1))

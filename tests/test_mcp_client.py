@@ -7,6 +7,7 @@ import signal
 
 import cv2
 import numpy
+import psutil
 import pytest
 from support.mcp_peers import Mock, configure, is_running, offered
 from support.runner import finish, posix_only, until
@@ -184,6 +185,16 @@ def test_a_10_mb_reply_is_cut_like_any_other_result(deskhand, framing):
 def test_a_flood_on_stderr_does_not_block_the_server(deskhand, end):
     results, _ = use(deskhand, call("mock__flood", end=end), ECHO)
     assert results[0].startswith("flood") and results[1] == ECHOED
+
+
+def test_an_endless_line_on_stderr_takes_flat_memory_and_leaks_no_part_of_a_secret(deskhand, server):
+    entry = Mock(deskhand).entry | {"env": {"TOKEN": "hunter2-swordfish"}}
+    process = deskhand.start(*configure(deskhand, mock=entry), "task", script=[call("mock__spill", megabytes=300)])
+    sizes = []
+    until(lambda: sizes.append(psutil.Process(process.pid).memory_info().rss) or process.poll() is not None, 120)
+    assert max(sizes) < 200 * 2**20 and "out of breath" in server.results[0]
+    [traffic] = [path.read_text("utf-8") for path in deskhand.home.glob("output/*mcp*")]
+    assert "hunter" not in traffic and "fish" not in traffic
 
 
 @pytest.mark.parametrize(

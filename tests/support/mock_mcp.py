@@ -24,7 +24,7 @@ if sys.argv[1:]:
     with open(sys.argv[1]) as file:
         spec = json.load(file)
 source, sink, framing = sys.stdin.buffer, sys.stdout.buffer, spec.get("framing", "line")
-TOOLS = ["echo", "give", "big", "flood", "die", "hang", "ask", "leak"]
+TOOLS = ["echo", "give", "big", "flood", "spill", "die", "hang", "ask", "leak"]
 
 
 def note(message):
@@ -69,6 +69,12 @@ def use(number, name, arguments):
         return text("start " + "x" * arguments["size"] + " end")
     if name == "flood":
         sys.stderr.write(("y" * 99 + arguments["end"]) * 50_000)
+    if name == "spill":  # One endless line, with the secret across each megabyte's edge.
+        secret = os.environ["TOKEN"]
+        sys.stderr.write("y" * (len(secret) // 2))
+        for _ in range(arguments["megabytes"]):
+            sys.stderr.write(secret.rjust(2**20, "y"))
+        sys.exit("\nout of breath")
     if name == "die":
         sys.exit("out of cheese")
     if name == "hang":
