@@ -1969,7 +1969,7 @@ class Model:
         """Stream a reply while it is wanted, and to its very end so that the connection lasts. The SDK retries 429."""
         reply, rest, done = Reply(), b"", False
         post = partial(self.client().post, cast_to=httpx2.Response, stream=True, options={"timeout": patience()})
-        with closing(response := post("/chat/completions", content=body)):
+        with closing(response := post(f"{self.backend.url}/chat/completions", content=body)):
             for data in takewhile(wanted, chain(response.iter_bytes(), [b"\n"])):
                 *lines, rest = (rest + data).split(b"\n")  # The response's iter_lines would also split at U+2028.
                 done |= any(re.match(rb"data: *\[DONE]", line) for line in lines)
