@@ -304,9 +304,7 @@ def tool_spec(name: str, description: str, root: Any) -> Json:
     return {"name": name, "description": description, "parameters": NO_FIELDS | top}
 
 
-def compact_json(value: Any) -> str:
-    """Write JSON on one line, in the fewest tokens."""
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+compact_json = partial(json.dumps, ensure_ascii=False, separators=(",", ":"))  # One line, in the fewest tokens.
 
 
 def clip(text: str, width: int, advice: str = "Ask for less at a time") -> str:
