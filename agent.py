@@ -146,13 +146,12 @@ def provide(requirements: list[str], confirm: Callable[[str], object]) -> None:
         if not Lazy("importlib.util").find_spec("pip"):
             raise Stop("This Python has no pip: install it (apt install python3-pip), or use `uv run agent.py`.", 2)
         confirm(f"Install {', '.join(re.split('[>=]', line)[0] for line in missing)} privately in {folder}?")
-        draft = state_folder("packages") / f"draft-{new_id()}"
-        at_exit.callback(shutil.rmtree, draft, ignore_errors=True)
+        draft = at_exit.enter_context(Lazy("tempfile").TemporaryDirectory(dir=state_folder("packages")))
         install = [sys.executable, "-Pm", "pip", "install", "--no-user", "--no-warn-conflicts", f"-t{draft}", *missing]
         if subprocess.run(install, stdout=sys.stderr, env=os.environ | {"PIP_REQUIRE_VIRTUALENV": "0"}).returncode:
             raise Stop("The packages could not be installed. Mend what pip reports above, and run this again.", 2)
         with suppress(OSError):  # Another run got there first, with the same packages.
-            draft.rename(folder)
+            os.rename(draft, folder)
     sys.path.insert(0, str(folder))
 
 
