@@ -2293,11 +2293,10 @@ def replay(old: Log, session: Session) -> None:
     if not old.of("end") or not all({"tool", "arguments", "ok", "seen"} <= one.keys() for one in old.of("result")):
         raise Stop(f"{old.path} is damaged, or its run never ended.")
     equip(session, list(start_mcp_servers(session)))
-    task, steps, titles, difference = "\n".join(event["text"] for event in old.of("user")), list[Json](), Json(), ""
-    for event in old.of("step", "result"):
-        if event["event"] == "step":
-            steps.append(event["step"])
-            continue
+    task, titles, difference = "\n".join(event["text"] for event in old.of("user")), Json(), ""
+    results = [index for index, event in enumerate(old.events) if event["event"] == "result"]
+    for start, end in pairwise([0, *results]):  # A call's steps are logged before its result.
+        event, steps = old.events[end], [one["step"] for one in old.events[start:end] if one["event"] == "step"]
         arguments, seen = event["arguments"] | ({"steps": steps, "confidence": 1} if steps else {}), list[str]()
         if event["tool"] in ("look", "act"):  # Ids and refs last for one run; titles may last longer.
             titles |= {one: json.loads(title) for one, title in re.findall(r'(?m)^(w\d+) .*? (".*")$', event["text"])}
@@ -2311,7 +2310,7 @@ def replay(old: Log, session: Session) -> None:
             if not (result := session.call(event["tool"], arguments)).ok:
                 raise Stop(f"Replay stops: {result.text}")
             seen = result.seen if event["ok"] else []
-        then, now, steps = Counter[str](event["seen"]), Counter(seen), []
+        then, now = Counter[str](event["seen"]), Counter(seen)
         if then != now and not difference:
             difference = f"{event['tool']} showed {list(then - now)[:5]} then, but {list(now - then)[:5]} now"
 
