@@ -238,7 +238,7 @@ console = Console()
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
 
 LOG_FORMAT, NO_FIELDS = 1, {"type": "object", "properties": {}}
-KEYWORDS: Json = {"type": str | list, "description": str, "enum": list, "required": list}
+KEYWORDS: Json = {"type": str, "description": str, "enum": list, "required": list}
 RESULT_WIDTH = 16_000  # Characters of one result that a model gets, unless its context is small.
 PICTURE_WIDTH, PICTURES_KEPT, JPEG_URL = 1280, 200 * MEGABYTE, "data:image/jpeg;base64,"
 
@@ -287,12 +287,11 @@ def tool_spec(name: str, description: str, root: Any) -> Json:
     def plain(schema: Any, depth: int) -> Json:
         with suppress(LookupError, TypeError, AttributeError):  # Where a schema makes no sense, it allows anything.
             kept = {key: schema[key] for key, kind in KEYWORDS.items() if isinstance(schema.get(key), kind)}
-            choices = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf") or []
+            types = [{"type": kind} for kind in schema["type"]] if isinstance(schema.get("type"), list) else []
+            choices = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf") or types
             if "$ref" in schema and depth < 6:  # The limit ends a schema that refers to itself.
                 choices = [reduce(lambda node, key: node[key], schema["$ref"].split("/")[1:], root)]
             kept = (plain(min(choices, key=lambda one: one == {"type": "null"}), depth + 1) if choices else {}) | kept
-            if isinstance(kept.get("type"), list):
-                kept["type"] = min(kept["type"], key=lambda kind: kind == "null")
             if kept.get("type") == "object" or "properties" in schema:
                 own = {key: plain(value, depth + 1) for key, value in (schema.get("properties") or {}).items()}
                 kept["properties"] = kept.get("properties", {}) | own
