@@ -399,7 +399,6 @@ class Session:
     def __init__(self, config: Config, log: Log) -> None:
         self.config, self.log, self.id = config, log, log.events[0]["id"]
         self.tools, self.always, self.width = dict[str, Tool](), set[str](), RESULT_WIDTH
-        self.ask: Callable[[Action], str] = self.ask_on_console
         self.program = ""  # The application being worked on, if any; corrections become its lessons.
 
     def call(self, name: str, arguments: Json, call_id: str = "", held: str = "") -> Result:
@@ -444,8 +443,8 @@ class Session:
                 raise ToolError(f"DENIED: the user refused `{action.title}`. Do not try it another way.")
         self.log.write("approval", title=action.title, preview=clip(action.preview, MEGABYTE), by=by)
 
-    def ask_on_console(self, action: Action) -> str:
-        """Ask at the terminal, naming the answers that this action takes."""
+    def ask(self, action: Action) -> str:
+        """Ask at the terminal, naming the answers that this action takes. The MCP server asks its client instead."""
         others = [f"{word[0]} {word}" for word in ["no", *["always"] * bool(action.scope), *action.revisions, "quit"]]
         yes = "type y" if action.kind == "sensitive" else "Enter yes"
         return console.ask(f"Allow? [{yes}, {', '.join(others)}, or say what to do]")
@@ -1762,7 +1761,7 @@ def serve_mcp(session: Session) -> None:
 
     listing = [one.spec | {"inputSchema": one.spec["parameters"]} for one in session.tools.values()]
     handlers = {"initialize": initialize, "tools/list": lambda _: {"tools": listing}, "tools/call": call}
-    session.ask = elicit
+    session.ask = elicit  # type: ignore[method-assign]
     (peer := Peer(sys.stdin.buffer, sys.stdout.buffer, handlers)).closed.result()
     peer.worker.shutdown()
     peer.outbox.shutdown()
