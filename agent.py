@@ -1439,7 +1439,7 @@ class Desktop(Locator):
                 if " > " in step.target and RISKY.search(item := step.target.split(" > ")[-1]):
                     self.ask(step, {item: ""})  # Answering would close the menu, so this is asked before it opens.
                 for part in step.parts():
-                    self.wait(part) if part.do == "wait" else self.perform(part, intent)
+                    self.perform(part, intent)
                     typed = part.do == "type"  # Then only its Enter can still fail, and it is not safe to repeat.
             except (Exception, KeyboardInterrupt) as error:
                 self.progress = "uncertain" if typed else self.progress
@@ -1452,13 +1452,12 @@ class Desktop(Locator):
         lines += [f"+ {line}" for line in self.told if line not in old]
         return Result("\n".join(lines if self.changed else [*lines, "Nothing changed."]), seen=seen)
 
-    def wait(self, step: Step) -> None:
+    def wait(self, step: Step) -> str:
         """Wait for a text to show, or with a leading "!" to go."""
         text, wanted = step.text.removeprefix("!").casefold(), not step.text.startswith("!")
         if not poll(lambda: any(text in str(one).casefold() for one in self.read() or self.sight()) == wanted, 10):
             raise ToolError("NOT_FOUND: that did not happen in 10 s. Look at the window.")
-        self.progress = "verified"
-        self.session.log.write("step", step=vars(step), title=str(step), status=self.progress)
+        return "verified"
 
     def ask(self, step: Step, found: dict[str, str]) -> bool:
         """Put a step's risks to the person, unless that has been done. Tell whether it was necessary."""
@@ -1488,7 +1487,8 @@ class Desktop(Locator):
         logged = replace(step, to=next((one.name or "?" for one in self.elements if one.ref == step.to), step.to))
         if target and (step.x is None or target.is_pressable()):
             logged.ref, logged.target, logged.was = "", target.name, [target.role, target.name, target.row]
-        pictures, self.progress = [self.picture([target])], self.carry_out(step, target)
+        pictures = [self.picture([target])]
+        self.progress = self.wait(step) if step.do == "wait" else self.carry_out(step, target)
         self.session.log.write("step", step=vars(logged), title=str(step), pictures=pictures, status=self.progress)
 
     def carry_out(self, step: Step, target: Element | None) -> str:
