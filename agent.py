@@ -2014,9 +2014,12 @@ class Prompt:
         return [index for index in range(start, len(self.events)) if self.events[index]["event"] == "reply"]
 
     def messages(self, start: int) -> Iterator[Json]:
-        """Turn events into messages. A reply's results come straight after it, whatever was logged between them."""
+        """Turn events into messages. A reply's results come straight after it, whatever was logged between them.
+
+        An empty reply is left out: servers reject one, and a model would copy any words that stood in for it.
+        """
         for first, end in pairwise(sorted({start, *self.turns(start), len(self.events)})):
-            if (span := self.events[first:end])[0]["event"] == "reply":
+            if (span := self.events[first:end])[0]["event"] == "reply" and (span[0]["text"] or span[0]["calls"]):
                 yield from self.turn(span[0], [one for one in span if one["event"] == "result"], first < self.faded)
             yield from ({"role": "user", "content": one["text"]} for one in span if one["event"] in ("user", "notice"))
 
@@ -2032,7 +2035,7 @@ class Prompt:
         else:
             plain = [compact_json({"name": call["name"], "arguments": call["arguments"] or {}}) for call in calls]
             written = reply["text"] + "".join(f"\n<tool_call>{call}</tool_call>" for call in plain)
-            yield {"role": "assistant", "content": written.strip() or "(nothing)"}
+            yield {"role": "assistant", "content": written.strip()}
             yield from ({"role": "user", "content": f"<tool_response>\n{text}\n</tool_response>"} for text in texts)
         if self.model.vision and not faded and (names := [name for result in results for name in result["pictures"]]):
             images = [{"type": "image_url", "image_url": {"url": JPEG_URL + data}} for data in picture_data(names)]
@@ -2116,21 +2119,20 @@ def wire_call(call: Json) -> Json:
 
 def work(session: Session, prompt: Prompt) -> str:
     """Ask the model and run its calls, until it gives its answer or is stuck."""
-    # Each outcome stands for a call with its result; three alike in a row mean that the model is stuck.
-    outcomes, steps = list[object](), count(1)
+    turns, steps = list[list[object]](), count(1)  # Each reply's calls, with their results.
     while True:
         try:
-            if answer := take_step(session, prompt, outcomes):
+            if answer := take_step(session, prompt, turns):
                 return answer
         except KeyboardInterrupt:
             session.pause("Interrupted.")
-        stuck = len(outcomes) >= 3 and outcomes[-3] == outcomes[-2] == outcomes[-1]
+        stuck = len(turns) >= 3 and turns[-3] == turns[-2] == turns[-1]
         if stuck or next(steps) % session.config.max_steps == 0:
-            outcomes.clear()
+            turns.clear()
             session.pause("Stuck: three times, no progress." if stuck else "Reached --max-steps.", guard=True)
 
 
-def take_step(session: Session, prompt: Prompt, outcomes: list[object]) -> str:
+def take_step(session: Session, prompt: Prompt, turns: list[list[object]]) -> str:
     """Ask, then execute. Return the answer, if that is what the model gave."""
     started, reply = time.monotonic(), prompt.ask()
     text, calls = reply.repaired(session.tools)
@@ -2141,19 +2143,23 @@ def take_step(session: Session, prompt: Prompt, outcomes: list[object]) -> str:
     console.show("" if console.live else text)
     if not calls:
         session.log.write("notice", text="Your reply was empty or cut short. Call a tool, or answer briefly.")
-        outcomes.append("no reply")
-    held, has_read = "", False
+    turns.append(list(run_calls(session, calls, turns[-1] if turns else [])))
+    return ""
+
+
+def run_calls(session: Session, calls: list[Json], known: list[object]) -> Iterator[object]:
+    """Run a reply's calls, and yield what came of each. An edit is a guess after a read that was not `known`."""
+    held, has_learnt = "", False
     for call in calls:
         if call["arguments"] is None:
             held = "Not run: the arguments were cut short, or no valid JSON. Send the call again."
-        elif has_read and call["name"] in ("edit_file", "write_file"):
+        elif has_learnt and call["name"] in ("edit_file", "write_file"):
             held = held or "Not run: you guessed this before reading. Write a new call from the text above."
         result = session.call(call["name"], call["arguments"] or {}, call["id"], held)
         idle = call["name"] == "act" and result.text.endswith("Nothing changed.")
-        outcomes.append(idle or (call["name"], call["arguments"], result.seen or result.text))
-        has_read |= call["name"] not in ("edit_file", "write_file", "shell")
+        yield (outcome := "idle" if idle else (call["name"], call["arguments"], result.seen or result.text))
+        has_learnt |= call["name"] not in ("edit_file", "write_file", "shell") and outcome not in known
         held = "" if result.ok else "Not run, because an earlier call failed. Send it again if it is still right."
-    return ""
 
 
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════

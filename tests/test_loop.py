@@ -60,7 +60,14 @@ def test_the_step_limit_stops_a_run(deskhand, flags, steps):
     assert (done.returncode, len(deskhand.server.requests)) == (1, steps) and "--max-steps" in done.stderr
 
 
-@pytest.mark.parametrize("reply", [lambda _: call("read_file", path="."), sse()], ids=["call", "empty"])
+REPEATS = {
+    "call": lambda _: call("read_file", path="."),
+    "two calls": lambda _: calls(("read_file", {"path": "."}), ("search", {"pattern": "a"})),
+    "empty": sse(),
+}
+
+
+@pytest.mark.parametrize("reply", REPEATS.values(), ids=REPEATS)
 def test_the_same_outcome_three_times_stops_a_run(deskhand, reply):
     done = deskhand.run("task", script=[reply] * 9)
     assert (done.returncode, len(deskhand.server.requests)) == (1, 3) and "Stuck" in done.stderr
@@ -69,6 +76,19 @@ def test_the_same_outcome_three_times_stops_a_run(deskhand, reply):
 def test_the_same_call_with_new_results_is_not_stuck(deskhand):
     deskhand.do(*(call("shell", command="echo x>> count && sort count") for _ in range(5)))
     assert len(deskhand.server.results) == 5
+
+
+def test_a_write_after_a_read_is_a_guess_only_if_the_read_showed_something_new(deskhand):
+    deskhand.file("count", "137")
+    read = "read_file", {"path": "count"}
+    results = deskhand.do(*(calls(read, ("write_file", {"path": "copy", "content": text})) for text in ("5", "137")))
+    assert "guessed" in results[1] and results[3] == "Wrote copy."
+    assert (deskhand.project / "copy").read_text() == "137"
+
+
+def test_an_empty_reply_leaves_no_words_for_the_model_to_copy(deskhand):
+    deskhand.do(sse())
+    assert [message["role"] for message in deskhand.server.requests[-1]["messages"]] == ["system", "user", "user"]
 
 
 def test_a_stuck_run_asks_at_a_terminal(deskhand):
