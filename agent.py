@@ -161,11 +161,8 @@ def provide(requirements: list[str], confirm: Callable[[str], object]) -> None:
 
 STYLES = {"title": 1, "quiet": 2, "error": 31, "question": 33, "-": 31, "+": 32, "@": 36}
 INVISIBLE = "[\0-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff\ud800-\udfff]"
-
-
-def visible(text: str) -> str:
-    """Spell out the characters that could steer a terminal, or hide or reorder what a person reads."""
-    return re.sub(INVISIBLE, lambda match: ascii(match[0])[1:-1], text)
+# Spells out the characters that could steer a terminal, or hide or reorder what a person reads.
+visible = partial(re.sub, INVISIBLE, lambda match: ascii(match[0])[1:-1])
 
 
 class Console:
@@ -792,9 +789,8 @@ class Element:
 
     def __str__(self) -> str:
         """Its line of the map, less the ref."""
-        parts = {self.role: self.name, "=": self.value, "in row": self.row}
-        said = [f"{lead} {compact_json(text)}" for lead, text in parts.items() if text or lead == self.role]
-        return " ".join(said + self.states)
+        details = [f"{lead} {compact_json(text)}" for lead, text in (("=", self.value), ("in row", self.row)) if text]
+        return " ".join([self.role, compact_json(self.name), *details, *self.states])
 
     def __lt__(self, other: "Element") -> bool:
         """Reading order: left to right within a line, and otherwise top to bottom."""
@@ -1102,11 +1098,6 @@ def contours(grey: Any) -> list[Box]:
     return [boxes[index] for index in cv2.dnn.NMSBoxes(boxes, [box.width * box.height for box in boxes], 0, 0.4)]
 
 
-def crop(pixels: Any, box: Box) -> Any:
-    """Give the part of an image that lies in a box."""
-    return pixels[max(0, box.y) : max(0, box.y + box.height), max(0, box.x) : max(0, box.x + box.width)]
-
-
 def element_at(elements: list[Element], point: Point) -> Element | None:
     """Find the smallest listed element under a point."""
     under = [one for one in elements if one.is_listed() and overlap(one.box, *point)]
@@ -1184,7 +1175,7 @@ class Grants:
         whole, (x, y, *size) = numpy.asarray(self.camera.grab(self.camera.monitors[0])), self.window.box
         pixels = cv2.cvtColor(cv2.warpAffine(whole, numpy.float32([[1, 0, -x], [0, 1, -y]]), size), cv2.COLOR_BGRA2BGR)
         for box in self.covers:
-            crop(pixels, moved(box, self.window.box, -1))[:] = 0
+            cv2.rectangle(pixels, moved(box, self.window.box, -1), 0, cv2.FILLED)
         return pixels
 
     def refuse_own_window(self) -> None:
@@ -1496,9 +1487,9 @@ class Desktop(Locator):
         typing, text = step.do == "type", step.text[:4000]
         state = partial(self.state, bool(target and not target.handle) or step.do in ("drag", "type"))
         before, ref = state(), typing and target and target.handle and target.role == "entry" and target.ref
-        with ExitStack() as afterwards:  # Until a paste has been taken, its text must stay on the clipboard.
-            with futures.ThreadPoolExecutor(1) as shield:  # Ctrl-C waits for this, and so leaves no key or button down.
-                shield.submit(self.deliver, step, target, afterwards).result()
+        # A paste's text stays on the clipboard until it is taken. Ctrl-C waits for the shield, so no key is left down.
+        with ExitStack() as afterwards, futures.ThreadPoolExecutor(1) as shield:
+            shield.submit(self.deliver, step, target, afterwards).result()
             self.changed |= poll(lambda: state() != before, 4 if typing and not ref else 0.5)
             poll(lambda: not ref or all(one.value == text for one in self.read() if one.ref == ref), 4)
             # A browser updates its tree only some time after it has scrolled.
@@ -1627,8 +1618,7 @@ class McpServer:
     def drain(self, stderr: Any) -> None:
         """Trace standard error in flat memory. A line read in pieces is left out, as a cut may have split a secret."""
         for last, line in pairwise(chain([b""], iter(partial(stderr.readline, MEGABYTE), b""))):
-            if len(last) < MEGABYTE and len(line) < MEGABYTE:
-                self.trace(b"! " + line)
+            self.trace(b"! " + (line if max(len(last), len(line)) < MEGABYTE else b"[too long]"))
 
     def start(self, framing: str) -> list[Tool]:
         """Run the server, greet it and page through its tools. With no `framing`, lines are followed by a nudge."""
