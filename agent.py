@@ -1318,6 +1318,8 @@ class Locator(View):
     def locate(self, step: Step) -> Element | None:
         """Find a step's one target, waiting briefly for it to appear or be enabled."""
         if not (step.ref or step.target or step.was):
+            if step.do in ("type", "key"):
+                self.focus()  # Only then does the tree tell which control has the focus.
             self.read() or self.sight()
             return None if step.x is None or step.y is None else self.point(step.x, step.y)
         poll(lambda: not self.read() or any("disabled" not in one.states for one in self.fitting(step)), 2)
@@ -1352,8 +1354,8 @@ class Locator(View):
 class Desktop(Locator):
     """The desktop tools. The docstrings of look and act are what the model reads.
 
-    While a batch runs, `progress` is the current step's status, `approved` the risks that the person has accepted for
-    that step, and `changed` whether any step has changed the window.
+    While a batch runs, `progress` is the status that a failure would leave the step with, `approved` the risks that
+    the person has accepted for that step, and `changed` whether any step has changed the window.
     """
 
     told: dict[str, Element] = {}  # The map as the model last had it.
@@ -1425,18 +1427,17 @@ class Desktop(Locator):
         """Do steps until one fails, and report on each and on what changed."""
         lines, old, self.changed = list[str](), self.told, False
         for step in steps:
-            self.progress, self.approved, typed = "not_delivered", set[tuple[str, str]](), False
+            self.progress, self.approved = "not_delivered", set[tuple[str, str]]()
             try:
                 if " > " in step.target and RISKY.search(item := step.target.split(" > ")[-1]):
                     self.ask(step, {item: ""})  # Answering would close the menu, so this is asked before it opens.
                 for part in step.parts():
-                    self.perform(part, intent)
-                    typed = part.do == "type"  # Then only its Enter can still fail, and it is not safe to repeat.
+                    status = self.perform(part, intent)
+                    self.progress = "uncertain" if part.do == "type" else "not_delivered"  # Should the next part fail.
             except (Exception, KeyboardInterrupt) as error:
-                self.progress = "uncertain" if typed else self.progress
                 report = "\n".join([*lines, f"{step}: {self.progress}: {str(error) or 'interrupted'}"])
                 raise (ToolError if isinstance(error, Exception) else KeyboardInterrupt)(report) from None
-            lines.append(f"{step}: {self.progress}")
+            lines.append(f"{step}: {status}")
         self.elements = [] if self.state(False) == "closed" else self.elements or self.sight()
         seen, heading = self.tell(), str(self.window) if self.elements else "The window has closed, or is empty."
         lines += [heading, *[f"- {line}" for line in old if line not in self.told][:20]]
@@ -1459,19 +1460,16 @@ class Desktop(Locator):
             self.approved |= fresh
         return bool(fresh)
 
-    def perform(self, step: Step, intent: str) -> None:
-        """Find a step's target, ask if the step is sensitive, carry it out and log it."""
-        self.progress = "not_delivered"
+    def perform(self, step: Step, intent: str) -> str:
+        """Find a step's target, ask if the step is sensitive, carry it out and log it. Return its status."""
         if self.is_cornered() and self.session.pause("Paused: the pointer is in a corner."):
             raise ToolError("DENIED: the user stopped the batch.")
-        if step.do in ("type", "key") and not (step.ref or step.target or step.was):
-            self.focus()  # Only then does the tree tell which control has the focus.
         target = self.locate(step)
         self.conceal(step, [target] if target else [one for one in self.elements if "focused" in one.states])
         if step.do.endswith(("click", "drag")) and not (target and (target.name or intent or target.role in FIELDS)):
             raise ToolError("DENIED: give a ref, target or x and y; and for a control with no name, an intent.")
         if target and step.target.startswith(" > ") and any(map(Element.is_listed, target.walk()[1:])):
-            return None  # This menu is open already, and a click would shut it.
+            return "verified"  # This menu is open already, and a click would shut it.
         if self.ask(step, risks(step, target, self.elements)):
             return self.perform(step, intent)  # Answering took time and moved the focus, so everything is found anew.
         # The log names controls without refs, for replay. A point that is on no button stays a point.
@@ -1479,8 +1477,9 @@ class Desktop(Locator):
         if target and (step.x is None or target.is_pressable()):
             logged.ref, logged.target, logged.was = "", target.name, [target.role, target.name, target.row]
         pictures = [self.picture([target])]
-        self.progress = self.wait(step) if step.do == "wait" else self.carry_out(step, target)
-        self.session.log.write("step", step=vars(logged), title=str(step), pictures=pictures, status=self.progress)
+        status = self.wait(step) if step.do == "wait" else self.carry_out(step, target)
+        self.session.log.write("step", step=vars(logged), title=str(step), pictures=pictures, status=status)
+        return status
 
     def carry_out(self, step: Step, target: Element | None) -> str:
         """Deliver a step once, wait for the window to settle, and read back any text that can be."""
@@ -1505,11 +1504,10 @@ class Desktop(Locator):
 
     def deliver(self, step: Step, target: Element | None, afterwards: ExitStack) -> None:
         """Use the accessibility action if there is one, and raw input only if that surely delivered nothing."""
-        self.progress = "uncertain"
         direct = target and target.handle and (step.do == "type" or (step.do == "click" and target.is_pressable()))
         if target and direct and self.platform.operate(target, step.text if step.do == "type" else None):
+            self.progress = "uncertain"
             return
-        self.progress = "not_delivered"
         self.focus()
         point = re.fullmatch(r"(\d+), *(\d+)", step.to)
         goal = Step("drag", x=int(point[1]), y=int(point[2])) if point else Step("drag", target=step.to or "(no `to`)")
