@@ -709,15 +709,13 @@ class Workspace:
         line = f'{SHELL} /d /s /c "chcp 65001 >nul & {command}"' if WINDOWS else [SHELL, "-c", command]
         with path.open("ab") as output:
             job = Job(line, self.environment, self.session.id, stdout=output, stderr=output)
-        try:
+        note = f"[killed at its limit of {timeout:g} s or 2 GB of output. Raise timeout, or end it with &]"
+        with suppress(TimeoutError), ExitStack() as unless_done:
+            unless_done.callback(job.end)
             ending = threads.submit(job.wait)
             console.wait("running", ending, lambda seconds: seconds > timeout or path.stat().st_size > LARGEST_OUTPUT)
+            unless_done.pop_all()
             note = f"[exit status {job.returncode}]"
-        except TimeoutError:
-            note = f"[killed at its limit of {timeout:g} s or 2 GB of output. Raise timeout, or end it with &]"
-        finally:
-            if job.returncode is None:
-                job.end()
         with path.open("rb") as file:
             head, size = file.read(2 * width), path.stat().st_size
             file.seek(max(len(head), size - 2 * width))
@@ -1563,11 +1561,10 @@ class Peer:
         (send := partial(self.send, id=number, method=method, params=params))()
         if nudge and not futures.wait([answer, self.closed], 2, futures.FIRST_COMPLETED).done:
             send(framed=True)
-        try:
+        with ExitStack() as unless_done:
+            unless_done.callback(self.send, method="notifications/cancelled", params={"requestId": number})
             reply = console.wait(f"MCP {method}", answer, lambda age: age > seconds or self.closed.done())
-        finally:
-            if not answer.done():
-                self.send(method="notifications/cancelled", params={"requestId": number})
+            unless_done.pop_all()
         if reply.get("error"):
             raise ToolError(compact_json(reply["error"]))
         return reply["result"]
