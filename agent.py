@@ -318,11 +318,12 @@ def masked(value: Any, secrets: Iterable[str]) -> Any:
     return [masked(item, secrets) for item in value] if isinstance(value, list) else value
 
 
-def store(path: Path, data: bytes) -> None:
+def store(path: Path, data: bytes, run_id: str = "") -> None:
     """Write a file by rename, so that a kill or a full disk leaves it whole. Owner, mode and hard links stay."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".deskhand-{new_id()}")
-    try:
+    draft = path.with_name(f".deskhand-{run_id or new_id()}")
+    with ExitStack() as cleanup:
+        cleanup.callback(draft.unlink, missing_ok=True)
         with draft.open("xb") as file:
             with suppress(FileNotFoundError, PermissionError, AttributeError):  # New, another user's, or on Windows.
                 shutil.copystat(path, draft)
@@ -331,8 +332,6 @@ def store(path: Path, data: bytes) -> None:
             os.fsync(file.fileno())
         if not path.exists() or path.stat().st_nlink == 1:
             return os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
     path.write_bytes(data)  # A rename would part it from its other names. The draft has shown that there is room.
 
 
@@ -688,7 +687,7 @@ class Workspace:
             self.session.log.write("change", file=str(real), before=digest(before), after=digest(after))
             if content_of(real) != before:
                 raise ToolError(f"{path} has changed since the preview, so it was left alone. Read it again.")
-            store(real, after)
+            store(real, after, self.session.id)
             return Result(f"Wrote {self.name(real)}.")
 
         own = real == SCRIPT or real.is_relative_to(HOME) or real.name.lower() in ("agents.md", "mcp_servers.json")
@@ -2161,6 +2160,8 @@ def find_log(run: str, echo: bool = False) -> Log:
         raise Stop(f"There is no run {run!r} here. Give an id or a path from {HOME / 'runs'}.", 2)
     if not (log := Log(path, echo)).events or log.events[0].get("format") != LOG_FORMAT:
         raise Stop(f"{path} is not a log of format {LOG_FORMAT}. If it is newer, get the latest Deskhand.")
+    if log.events[-1]["event"] == "change":  # The run was killed while it wrote a draft of this file.
+        Path(log.events[-1]["file"]).with_name(f".deskhand-{log.events[0]['id']}").unlink(missing_ok=True)
     return log
 
 

@@ -3,6 +3,7 @@
 import os
 import random
 import subprocess
+import sys
 import time
 from contextlib import contextmanager, suppress
 
@@ -49,9 +50,26 @@ def test_a_kill_at_any_point_leaves_files_whole_and_resume_and_undo_work(deskhan
     done = deskhand.run("--undo", "last")
     assert done.returncode == 0, done.stderr
     assert all(path.read_bytes() == version(0) for path in paths)
-    # A kill during a write may leave that write's draft, and nothing else.
-    drafts = [path.name for path in deskhand.project.glob(".deskhand-*")]
-    assert len(drafts) <= 1 and sorted(set(os.listdir(deskhand.project)) - set(drafts)) == NAMES
+    assert sorted(os.listdir(deskhand.project)) == NAMES
+
+
+DIES_AT_THE_RENAME = """
+import os, runpy, sys
+rename = os.replace
+os.replace = lambda draft, path: os._exit(9) if path.name == "a" else rename(draft, path)
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("arguments", [["--undo", "last"], ["--resume", "last"]])
+def test_the_draft_that_a_kill_leaves_goes_with_undo_or_resume(deskhand, arguments):
+    deskhand.file("a", "old")
+    usual, write = deskhand.command, call("write_file", path="a", content="new")
+    deskhand.command = lambda *words: [sys.executable, "-c", DIES_AT_THE_RENAME, *usual(*words)[1:]]
+    assert deskhand.run("--yes", "task", script=[write]).returncode == 9 and len(os.listdir(deskhand.project)) == 2
+    deskhand.command = usual
+    assert deskhand.run(*arguments).returncode == 0
+    assert os.listdir(deskhand.project) == ["a"]
 
 
 @contextmanager
