@@ -62,7 +62,7 @@ from concurrent import futures
 from contextlib import ExitStack, closing, redirect_stdout, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache, partial, reduce
-from itertools import chain, count, groupby, islice, pairwise, product, takewhile
+from itertools import accumulate, chain, count, groupby, islice, pairwise, product, takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, NoReturn
@@ -488,6 +488,7 @@ SECRET_NAME = r"\.env(rc|\.(?!example|sample|template).*)?|id_(rsa|dsa|ecdsa|ed2
 SECRET_NAME += r"|(\.git-)?(credentials|secrets?)(\.json|\.ya?ml|\.toml)?"
 SECRET_FILE = re.compile(rf"(?i)([/\\]({SECRET_NAME})|\.(env|pem|key|p12|pfx|netrc|npmrc|pypirc|pgpass))$")
 CODECS = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}  # By byte order mark; all else is taken as UTF-8.
+LINE_END = re.compile(rb"(?>\r\n?|(?<!\r)\n)")  # Never half of a CRLF.
 SHELL = "cmd.exe" if WINDOWS else shutil.which("bash") or "/bin/sh"
 SHELL_OPERATOR = re.compile(r"[;&|<>`$()\r\n]" + "|[%^]" * WINDOWS)
 # Output goes to a file and there is no terminal, so no pager or prompt starts. An editor still would.
@@ -543,49 +544,53 @@ def content_of(path: Path) -> bytes | None:
     return path.read_bytes() if path.exists() else None
 
 
-def diff(before: str, after: str, first_line: int = 1) -> str:
+as_text = partial(str, encoding="utf-8-sig", errors="surrogateescape")  # What is not UTF-8 stays recognisable.
+
+
+def diff(before: bytes, after: bytes, first_line: int = 1) -> str:
     """Show a change as a unified diff, with each hunk headed by its line number."""
-    sides = [re.split(r"\r?\n", re.sub(r"\r?\n\Z", "", text)) if text else [] for text in (before, after)]
+    marked = (re.sub(r"(?<=[^\n])\Z", "\n[no newline at the end]\n", as_text(side)) for side in (before, after))
+    sides = [re.split(r"\r?\n", text)[:-1] for text in marked]
     lines = "\n".join(islice(difflib.unified_diff(*sides, lineterm=""), 2, None))
     return re.sub(r"(?m)^@@ -(\d+).*", lambda hunk: f"@@ line {max(1, int(hunk[1])) + first_line - 1}", lines)
 
 
-def with_endings(new: str, old: str, last: str) -> str:
+def with_endings(new: bytes, old: bytes, last: bytes) -> bytes:
     """Give each line of `new` the ending of the line of `old` that it stands for; `last` ends the last of those."""
-    endings, old_lines, lines = [*re.findall(r"\r?\n", old), last], re.split(r"\r?\n", old), re.split(r"\r?\n", new)
-    for _, origin, _, start, end in difflib.SequenceMatcher(None, old_lines, lines).get_opcodes():
+    endings, lines = [*LINE_END.findall(old), last], re.split(rb"\r?\n", new)
+    for _, origin, _, start, end in difflib.SequenceMatcher(None, LINE_END.split(old), lines).get_opcodes():
         for index in range(start, min(end, len(lines) - 1)):
             lines[index] += endings[min(origin + index - start, len(endings) - 1)]
-    return "".join(lines)
+    return b"".join(lines)
 
 
-def indents(text: str) -> set[str]:
+def indents(text: bytes) -> set[str]:
     """Tell what a text indents with."""
-    return {name for name, unit in (("tabs", "\t"), ("spaces", "  ")) if f"\n{unit}" in text or text.startswith(unit)}
+    return {"tabs" if tab else "spaces" for tab in re.findall(rb"(?<![^\r\n])(?:(\t)|  )", text[:MEGABYTE])}
 
 
-def replaced(old: str, new: str, everywhere: bool, text: str) -> tuple[str, str]:
+def replaced(old: bytes, new: bytes, everywhere: bool, text: bytes) -> tuple[bytes, str]:
     """Replace `old` in a text, whatever the line endings; return the new text and the diff."""
-    matches = list(islice(re.finditer(r"\r?\n".join(map(re.escape, re.split(r"\r?\n", old))), text), MOST_REPLACEMENTS))
-    if not matches:
-        nearest = difflib.get_close_matches(old.strip().split("\n")[0], text[:MEGABYTE].splitlines(), cutoff=0.4)
-        raise ToolError("\n".join(["`old` is not in the file. Copy it from these lines:", *(nearest or [text[:500]])]))
-    pieces, hunks, numbers, done, line = [], [], [], 0, 1
-    for match in matches:
-        start, end = text.rfind("\n", 0, match.start()) + 1, text.find("\n", match.end()) + 1 or len(text)
-        last_ending = re.findall(r"\r?\n", "\n" + text[max(0, start - 2) : end])[-1]
-        fresh = with_endings(new, match[0], last_ending)
+    pattern = re.compile(LINE_END.pattern.join(map(re.escape, LINE_END.split(old))))
+    starts = [match.start() for match in islice(pattern.finditer(text), MOST_REPLACEMENTS)]
+    newline, hunks = b"\r" if b"\n" not in text and b"\r" in text else b"\n", list[str]()
+    numbers = [above + 1 for above in accumulate(text.count(newline, *span) for span in pairwise([0, *starts]))]
+    if not starts:
+        near = b"\n".join(difflib.get_close_matches(old.strip().split(b"\n")[0], text[:MEGABYTE].splitlines(), 3, 0.4))
+        raise ToolError(f"`old` is not in the file. Copy it from these lines:\n{as_text(near or text[:500])}")
+    if len(starts) == MOST_REPLACEMENTS if everywhere else pattern.search(text, starts[0] + 1):
+        raise ToolError(f"`old` is at lines {numbers[:20]}. Add nearby text, or set `all` (under {MOST_REPLACEMENTS}).")
+
+    def substitute(match: re.Match[bytes]) -> bytes:
+        start, end = text.rfind(newline, 0, match.start()) + 1, text.find(newline, match.end()) + 1 or len(text)
+        fresh = with_endings(new, match[0], LINE_END.findall(b"\n" + text[max(0, start - 2) : end])[-1])
         before, after = text[start:end], text[start : match.start()] + fresh + text[match.end() : end]
         if indents(after) and indents(after) - (usual := indents(before) or indents(text)) and usual:
-            raise ToolError(f"The file indents with {usual.pop()}, and so must `new`. It has:\n{before}")
-        numbers.append(line := line + text.count("\n", done, match.start()))
-        hunks.append(diff(before, after, line))
-        pieces += [text[done : match.start()], fresh]
-        done, line = match.end(), line + match[0].count("\n")
-    repeated = len(matches) > 1 or match.re.search(text, match.start() + 2)  # It may overlap itself.
-    if len(matches) >= MOST_REPLACEMENTS if everywhere else repeated:
-        raise ToolError(f"`old` is at lines {numbers[:20]}. Add nearby text, or set `all` (under {MOST_REPLACEMENTS}).")
-    return "".join([*pieces, text[done:]]), "\n".join(hunks)
+            raise ToolError(f"The file indents with {usual.pop()}, and so must `new`. It has:\n{as_text(before)}")
+        hunks.append(diff(before.replace(newline, b"\n"), after.replace(newline, b"\n"), numbers[len(hunks)]))
+        return fresh
+
+    return pattern.sub(substitute, text), "\n".join(hunks)
 
 
 class Workspace:
@@ -657,34 +662,37 @@ class Workspace:
         if not old or old == new:
             raise ToolError("`old` must be text in the file that differs from `new`. To create a file, use write_file.")
         try:
-            return self.change(path, partial(replaced, old, new, all))
+            return self.change(path, partial(replaced, old.encode(), new.encode(), all))
         except ToolError as error:  # It may quote the file, so it is given as a read would be.
             return self.reading("check", path, partial(lambda refusal, _: Result(refusal, ok=False), str(error)))
 
     def write_file(self, path: str, content: str) -> Action:
         """Create a file or replace it whole. To change part of one, use edit_file."""
 
-        def overwrite(text: str) -> tuple[str, str]:
-            fresh = content.replace("\n", "\r\n") if re.match(".*\r\n", text) and "\r" not in content else content
-            return fresh, diff(text, fresh)
+        def overwrite(text: bytes) -> tuple[bytes, str]:
+            lines = content.replace("\n", "\r\n") if re.match(b".*\r\n", text) and "\r" not in content else content
+            fresh = lines.removeprefix("\ufeff").encode("utf-8-sig") if text[:3] == b"\xef\xbb\xbf" else lines.encode()
+            return fresh, diff(text if len(text) < MEGABYTE else b"[all that the file holds now]", fresh)
 
         return self.change(path, overwrite)
 
-    def change(self, path: str, transform: Callable[[str], tuple[str, str]]) -> Action:
-        """Propose a change to a file. It is made only to the bytes that were previewed, once they are safe."""
+    def change(self, path: str, transform: Callable[[bytes], tuple[bytes, str]]) -> Action:
+        """Propose a change to a file. It is made only to the bytes that were previewed, once they are safe.
+
+        `transform` is given UTF-16 as UTF-8, and any other encoding as it is.
+        """
         before = content_of(real := Path(path).expanduser().resolve())
-        codec = CODECS.get((before or b"")[:2], "utf-8")
-        original = (before or b"").decode(codec, "surrogateescape")  # Other encodings pass through as they are.
-        text, preview = transform(original.removeprefix(mark := "\ufeff" * original.startswith("\ufeff")))
-        after = (mark + text.removeprefix(mark)).encode(codec, "surrogateescape")
-        if re.search(r"(?m)^\+.*[^\0-\x7f\udc80-\udcff]", preview) and re.search("[\udc80-\udcff]", original):
+        codec = CODECS.get((text := before or b"")[:2])
+        after, preview = transform(text := text.decode(codec).encode() if codec else text)
+        after = after.decode().encode(codec) if codec else after
+        if re.search(r"(?m)^\+.*[^\0-\x7f\udc80-\udcff]", preview) and re.search("[\udc80-\udcff]", as_text(text)):
             raise ToolError(f"{path} is not UTF-8, so text beyond ASCII would mix two encodings. Use shell.")
 
         def apply() -> Result:
-            if before is not None:
+            if saved := digest(before):
                 real.open("r+b").close()  # A rename would get past a read-only file; this does not.
-                store(state_folder("undo") / digest(before), before)
-            self.session.log.write("change", file=str(real), before=digest(before), after=digest(after))
+                store(state_folder("undo") / saved, before or b"")
+            self.session.log.write("change", file=str(real), before=saved, after=digest(after))
             if content_of(real) != before:
                 raise ToolError(f"{path} has changed since the preview, so it was left alone. Read it again.")
             store(real, after, self.session.id)

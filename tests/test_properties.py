@@ -30,6 +30,12 @@ def parsed(text):
     return [(call["name"], call["arguments"]) for call in reply.repaired(TOOLS)[1]]
 
 
+def replaced(old, new, everywhere, text):
+    old, new, text = (part.encode(errors="surrogateescape") for part in (old, new, text))
+    edited, preview = agent.replaced(old, new, everywhere, text)
+    return edited.decode(errors="surrogateescape"), preview
+
+
 def as_json(text, form="{}"):
     return form.format(json.dumps({"name": "note", "arguments": {"text": text}}))
 
@@ -42,13 +48,13 @@ def as_xml(text, count):
 @given(lines, lines, lines, st.lists(words, max_size=4).map("\n".join))
 def test_an_edit_leaves_all_around_it_alone(before, middle, after, new):
     target = f"<{middle}>"
-    edited, _ = agent.replaced(target.replace("\r\n", "\n"), new, False, before + target + after)
+    edited, _ = replaced(target.replace("\r\n", "\n"), new, False, before + target + after)
     assert edited.startswith(before) and edited.endswith(after)
     assert edited[len(before) : len(edited) - len(after)].replace("\r\n", "\n") == new
 
 
 @many
-@given(st.lists(words, min_size=2, max_size=6), endings, st.data())
+@given(st.lists(words, min_size=2, max_size=6), endings | st.just("\r"), st.data())
 def test_a_file_with_one_kind_of_line_ending_keeps_to_it(rows, ending, data):
     text = "\n".join(f"{number}:{row}" for number, row in enumerate(rows))
     start = data.draw(st.integers(0, len(text) - 1))
@@ -58,7 +64,7 @@ def test_a_file_with_one_kind_of_line_ending_keeps_to_it(rows, ending, data):
         and "\n  " not in text.replace(old, new)
         and text.replace(old, new)[:2] != "  "
     )
-    edited, _ = agent.replaced(old, new, False, text.replace("\n", ending))
+    edited, _ = replaced(old, new, False, text.replace("\n", ending))
     assert edited == text.replace(old, new).replace("\n", ending)
 
 
@@ -66,17 +72,17 @@ def test_a_file_with_one_kind_of_line_ending_keeps_to_it(rows, ending, data):
 @given(st.text("ab\n", max_size=20), st.text("ab\n", min_size=1, max_size=3), st.text("abc\n", max_size=3))
 def test_replacing_all_agrees_with_str_replace(text, old, new):
     if old in text:
-        assert agent.replaced(old, new, True, text)[0] == text.replace(old, new)
+        assert replaced(old, new, True, text)[0] == text.replace(old, new)
     else:
         with pytest.raises(agent.ToolError):
-            agent.replaced(old, new, True, text)
+            replaced(old, new, True, text)
 
 
 @many
 @given(st.text("ab\n", max_size=12), st.text("ab\n", max_size=12))
 def test_every_change_to_a_file_shows_in_its_diff(before, after):
     assume(before.removesuffix("\n") != after.removesuffix("\n"))
-    assert re.search(r"(?m)^[-+]", agent.diff(before, after))
+    assert re.search(r"(?m)^[-+]", agent.diff(before.encode(), after.encode()))
 
 
 @many
