@@ -7,7 +7,6 @@
 #     "pydantic>=2.8",
 #     "prompt-toolkit>=3.0.40",
 #     "psutil>=6.0",
-#     "regex>=2024.4",
 #     "rignore>=0.7",
 #     "json5>=0.9",
 #     "mss>=10.2; sys_platform == 'linux'",
@@ -52,7 +51,6 @@ import json
 import os
 import re
 import shutil
-import signal
 import subprocess
 import time
 from argparse import ArgumentParser, Namespace as Config
@@ -101,7 +99,7 @@ class Lazy(ModuleType):
 
 
 asyncio, base64, ctypes, difflib, hashlib = map(Lazy, ["asyncio", "base64", "ctypes", "difflib", "hashlib"])
-html, metadata, termios, regex, rignore = map(Lazy, ["html", "importlib.metadata", "termios", "regex", "rignore"])
+html, signal, stat, termios, rignore, json5 = map(Lazy, ["html", "signal", "stat", "termios", "rignore", "json5"])
 openai, httpx2, pydantic, psutil, rattler = map(Lazy, ["openai", "httpx2", "pydantic", "psutil", "rattler"])
 prompt_toolkit, cv2, numpy, dbus, dbus_aio = map(Lazy, ["prompt_toolkit", "cv2", "numpy", "dbus_fast", "dbus_fast.aio"])
 
@@ -133,7 +131,7 @@ def new_id() -> str:
 def is_missing(requirement: str) -> bool:
     """Tell whether this system needs a package that Python lacks, or has only in too old a version."""
     name, least = re.split("[>=]=|;", requirement)[:2]
-    installed = next((package.version for package in metadata.distributions(name=name)), "")
+    installed = next((package.version for package in Lazy("importlib.metadata").distributions(name=name)), "")
     have, need = ([int(part) for part in re.findall(r"\d+", version)] for version in (installed, least))
     return have < need and (";" not in requirement or f"'{sys.platform}'" in requirement)
 
@@ -483,10 +481,11 @@ def edit_text(arguments: Json) -> Json:
 # 4 Files and shell
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
 
-LARGEST_EDIT, LARGEST_OUTPUT, MOST_REPLACEMENTS = 256 * MEGABYTE, 2048 * MEGABYTE, 1000
+BLOCK, LARGEST_EDIT, LARGEST_OUTPUT, MOST_REPLACEMENTS = MEGABYTE // 4, 256 * MEGABYTE, 2048 * MEGABYTE, 1000
 SECRET_NAME = r"\.env(rc|\.(?!example|sample|template).*)?|id_(rsa|dsa|ecdsa|ed25519)|\.(ssh|aws|gnupg|kube)[/\\].*"
 SECRET_NAME += r"|(\.git-)?(credentials|secrets?)(\.json|\.ya?ml|\.toml)?"
 SECRET_FILE = re.compile(rf"(?i)([/\\]({SECRET_NAME})|\.(env|pem|key|p12|pfx|netrc|npmrc|pypirc|pgpass))$")
+UNSEARCHED = "!{.git,.env,.env.d,[Ss]ecret,[Ss]ecrets,[Cc]redentials,SECRET,SECRETS,CREDENTIALS}"  # Folders.
 CODECS = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}  # By byte order mark; all else is taken as UTF-8.
 LINE_END = re.compile(rb"(?>\r\n?|(?<!\r)\n)")  # Never half of a CRLF.
 SHELL = "cmd.exe" if WINDOWS else shutil.which("bash") or "/bin/sh"
@@ -521,20 +520,26 @@ class Job(subprocess.Popen[bytes]):
                 os.kill(pid, 9)
 
 
-def text_blocks(path: Path) -> Iterator[str]:
-    """Read a text file in flat memory, in blocks of whole lines."""
-    with path.open(encoding="utf-8", errors="replace") as file:
-        head = file.buffer.peek(1)  # type: ignore[attr-defined]
-        file.reconfigure(encoding=CODECS.get(head[:2], "utf-8"), errors="replace")
-        if b"\0" in head and head[:2] not in CODECS:
-            raise ToolError(f"{path} is binary ({path.stat().st_size:,} bytes). Inspect it with shell.")
-        while block := file.read(MEGABYTE // 4):
-            yield (block + file.readline(16 * MEGABYTE)).removeprefix("\ufeff").removesuffix("\n")
+def text_blocks(path: Path | str, is_wanted: Callable[[str], bool] = bool) -> Iterator[str]:
+    """Read a text file in flat memory, in blocks of whole lines. A small one is first offered to `is_wanted`."""
+    with open(path, "rb", buffering=0) as raw:  # Far cheaper than opening it as text.
+        codec = CODECS.get((head := raw.read(BLOCK))[:2], "utf-8")
+    if b"\0" in head[:4096] and codec == "utf-8":
+        raise ToolError(f"{path} is binary ({os.path.getsize(path):,} bytes). Inspect it with shell.")
+    if len(head) == BLOCK or is_wanted(head.decode(codec, "replace").removeprefix("\ufeff")):
+        with open(path, encoding=codec, errors="replace") as file:
+            while block := file.read(BLOCK):
+                yield (block + file.readline(16 * MEGABYTE)).removeprefix("\ufeff").removesuffix("\n")
 
 
-def is_barred(path: Path) -> bool:
-    """Tell what a search passes over. What a link leads to is either outside, or is reached by its own name."""
-    return path.name == ".git" or path.is_symlink() or bool(SECRET_FILE.search(str(path)))
+def lines_that_fit(path: str, fits: Callable[[str], bool], first: int = 1) -> Iterator[str]:
+    """Give each line that fits, with its number. A long one is cut to where its shortest fitting start ends."""
+    for block in text_blocks(path, fits):
+        for number, line in enumerate(block.split("\n") if fits(block) else [], first):
+            if fits(line):
+                start = Lazy("bisect").bisect(range(400, len(line)), False, key=lambda end: fits(line[:end]))  # noqa: B023
+                yield f"{number}:{line[start : start + 500]}"
+        first += block.count("\n") + 1
 
 
 def content_of(path: Path) -> bytes | None:
@@ -638,22 +643,20 @@ class Workspace:
 
     def search(self, pattern: str, path: str = ".", glob: str = "") -> Action:
         """Find lines that match a regex, in files that git does not ignore."""
-        find = partial(regex.compile(pattern, regex.MULTILINE).search, timeout=10)
+        # pydantic checks patterns with ripgrep's own engine, which takes linear time.
+        fits = pydantic.TypeAdapter(pydantic.constr(pattern=f"(?mR){pattern}")).validator.isinstance_python
         names = Lazy("fnmatch").translate(f"*/{glob.replace('**/', '*') or '*'}")
         names = re.sub(r"\\{(.*?)\\}", lambda braces: f"({braces[1].replace(',', '|')})", names)  # As in *.{js,ts}
 
-        def hits(file: Path, first: int = 1) -> Iterator[str]:
-            for block in text_blocks(file):
-                for number, line in enumerate(block.split("\n") if find(block) else [], first):
-                    if match := find(line):
-                        yield f"{self.name(file)}:{number}:{line[max(0, match.start() - 200) :][:500]}"
-                first += block.count("\n") + 1
-
         def lines(root: Path) -> Iterator[str]:
-            for file in rignore.walk(root, ignore_hidden=False, require_git=False, should_exclude_entry=is_barred):
-                if file.is_file() and re.match(names, file.as_posix()):
-                    with suppress(ToolError, PermissionError):
-                        yield from hits(file)
+            paths = map(str, rignore.walk(root, ignore_hidden=False, require_git=False, overrides=[UNSEARCHED]))
+            while True:  # The walk goes on after a folder, a name or a file that cannot be read.
+                with suppress(ToolError, OSError, ValueError):
+                    for file in (one for one in paths if re.match(names, one.replace(os.sep, "/"))):
+                        # A link leads either outside, or to what is reached by its own name.
+                        if stat.S_ISREG(os.lstat(file).st_mode) and (not SECRET_FILE.search(file) or root.is_file()):
+                            yield from (f"{self.name(Path(file))}:{hit}" for hit in lines_that_fit(file, fits))
+                    return
 
         return self.reading(f"search {pattern!r} in", path, lambda root: self.page(lines(root), lambda _: "Narrow it"))
 
@@ -1704,7 +1707,7 @@ def mcp_entries(given: str | None) -> Json:
     entries, usual = Json(), [folder / "mcp_servers.json" for folder in (HOME, SCRIPT.parent, Path.cwd())]
     for path in [Path(given)] if given else filter(Path.is_file, dict.fromkeys(usual)):
         try:
-            file = Lazy("json5").loads(path.read_text("utf-8-sig").rstrip() or "{}")
+            file = json5.loads(path.read_text("utf-8-sig").rstrip() or "{}")
             listed = {entry["name"]: entry for entry in file.get("mcp_servers", [])}
             found = listed | file.get("mcpServers", {}) | file.get("servers", {})
             entries |= {name: entry for name, entry in found.items() if not entry.get("disabled")}

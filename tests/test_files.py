@@ -4,9 +4,10 @@ import os
 import re
 import stat
 import sys
+from pathlib import Path
 
 import pytest
-from support.runner import posix_only
+from support.runner import needs, posix_only
 from support.server import call, calls
 
 BOM = b"\xef\xbb\xbf"
@@ -18,6 +19,8 @@ EDITS = {  # name: (before, old, new, after)
     "line-added-to-crlf": (b"a\r\nb", "b", "b\nc", b"a\r\nb\r\nc"),
     "line-added-before-crlf": (b"a\r\nb\r\n", "\nb", "\nx\nb", b"a\r\nx\r\nb\r\n"),
     "line-deleted-from-crlf": (b"a\r\nb\r\nc\r\n", "b\n", "", b"a\r\nc\r\n"),
+    "lines-across-cr": (b"a\rb\rc\r", "a\nb", "a\nnew\nb", b"a\rnew\rb\rc\r"),
+    "lines-across-a-stray-cr": (b"a\n1%\r2%\n", "1%\n2%", "1%\n3%\n4%", b"a\n1%\r3%\n4%\n"),
     "latin-1": (b"x=1\n#\xe9\n", "x", "y", b"y=1\n#\xe9\n"),
     "bom": (BOM + b"a\nb\n", "a", "X", BOM + b"X\nb\n"),
     "utf-16-le": ("\ufeffa\r\né\r\n".encode("utf-16-le"), "a", "中", "\ufeff中\r\né\r\n".encode("utf-16-le")),
@@ -210,13 +213,14 @@ def test_search_skips_ignored_secret_and_binary_files(deskhand):
     deskhand.file(".gitignore", "build/\n*.log\n!kept.log\n")
     deskhand.file("sub/.gitignore", "local\n")
     skipped = ["build/a", "a.log", "sub/local", ".git/config", ".env", "sub/.env.production", "id_rsa", "tls.pem"]
-    skipped += [".git-credentials"]
+    skipped += [".git-credentials", "secrets/db", "app/SECRETS/db", "app/.env/lib/a.py", ".ssh/config"]
     searched = [".env.example", ".hidden", "kept.log", "local"]
     for name in skipped + searched:
         deskhand.file(name, "needle\n")
     deskhand.file("binary", b"\0needle\n")
-    (found,) = deskhand.do(call("search", pattern="needle"))
+    found, named = deskhand.do(call("search", pattern="needle"), call("search", pattern="needle", path="tls.pem"))
     assert sorted(found.splitlines()) == [f"{name}:1:needle" for name in searched]
+    assert named == "tls.pem:1:needle"
 
 
 @posix_only
@@ -235,3 +239,58 @@ def test_search_reports_a_bad_pattern_and_cuts_a_flood(deskhand):
     assert not deskhand.events("result")[0]["ok"]
     assert len(flood) < 20_000 and "Narrow" in flood
     assert len(rare) < 1000 and "rare" in rare
+
+
+def test_search_knows_unicode_never_backtracks_and_explains_what_it_cannot_do(deskhand):
+    deskhand.file("a", "a" * 100 + "!\nÉté_中\n")
+    patterns = [r"(?i)^ét\w+$", r"^(a|aa)+$", r"a(?=!)"]
+    word, explosive, ahead = deskhand.do(*(call("search", pattern=pattern) for pattern in patterns))
+    assert (word, explosive) == ("a:2:Été_中", "(nothing)") and "look-around" in ahead
+
+
+def test_search_shows_the_match_wherever_it_is_in_a_long_line(deskhand):
+    places = [0, 395, 499, 5000, 10_000]
+    deskhand.file("a", "".join("é" * place + "rare" + "é" * (10_000 - place) + "\n" for place in places))
+    (found,) = deskhand.do(call("search", pattern="rare"))
+    assert ["rare" in line and len(line) < 510 for line in found.splitlines()] == [True] * len(places)
+
+
+def test_search_anchors_to_lines_whatever_starts_and_ends_them(deskhand):
+    texts = {"bom": BOM + b"needle\n", "cr": b"needle\rhay\r", "crlf": b"needle\r\nhay\r\n", "latin": b"needle\n\xe9"}
+    for name, text in texts.items():
+        deskhand.file(name, text)
+    (found,) = deskhand.do(call("search", pattern="^needle$"))
+    assert sorted(found.splitlines()) == [f"{name}:1:needle" for name in texts]
+
+
+@posix_only
+def test_a_folder_or_file_that_cannot_be_read_does_not_stop_a_search(deskhand):
+    for name in ("a", "locked/b", "private", "z"):
+        deskhand.file(name, "needle\n")
+    for name in ("locked", "private"):
+        (deskhand.project / name).chmod(0)
+    if os.geteuid() == 0:  # Root reads everything, unless it gives that up.
+        needs("setpriv")
+        usual, plain = deskhand.command, ["setpriv", "--bounding-set=-dac_override,-dac_read_search"]
+        deskhand.command = lambda *arguments: plain + usual(*arguments)
+    (found,) = deskhand.do(call("search", pattern="needle"))
+    (deskhand.project / "locked").chmod(0o700)
+    assert sorted(found.splitlines()) == ["a:1:needle", "z:1:needle"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak of memory from /proc")
+def test_changing_a_large_file_takes_three_copies_of_it_and_a_short_preview(deskhand):
+    path, peaks = deskhand.file("big", "😀\n".encode() + b"a line of twenty...\n" * 2_000_000 + b"last\n"), []
+
+    def measured(reply):
+        def measure(request):
+            status = Path(f"/proc/{deskhand.processes[0].pid}/status").read_text()
+            return peaks.append(int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024) or reply
+
+        return measure
+
+    script = call("edit_file", path="big", old="last", new="final"), call("write_file", path="big", content="short\n")
+    deskhand.start("--yes", "task", script=map(measured, [*script, "done"])).communicate(timeout=120)
+    assert path.read_text() == "short\n" and peaks[-1] - peaks[0] < 3.5 * 40_000_000
+    edited, written = (event["preview"] for event in deskhand.events("approval"))
+    assert edited == "@@ line 2000002\n-last\n+final" and written.endswith("\n+short") and len(written) < 100

@@ -15,7 +15,7 @@ from support.server import call
 
 PROGRAMS = "Scripts" if sys.platform == "win32" else "bin"
 UV = [sys.executable, "-m", "uv"]
-SEARCH = call("search", pattern="needle")  # Needs the regex package.
+SEARCH = call("search", pattern="needle")  # Needs the rignore package.
 
 
 def use(deskhand, *command):
@@ -62,25 +62,25 @@ def test_a_python_that_has_the_packages_installs_nothing(deskhand):
 
 @posix_only
 def test_the_install_is_asked_for_once_and_takes_only_what_is_missing(deskhand, tmp_path):
-    use(deskhand, python_lacking(tmp_path / "python", "regex"), AGENT)
+    use(deskhand, python_lacking(tmp_path / "python", "rignore"), AGENT)
     assert deskhand.run("task").returncode == 3
     for answer, status in (("n", 2), ("", 0)):
         assert not (deskhand.home / "packages").exists()
         child = deskhand.terminal("task")
         child.timeout = 600
-        child.expect(r"Install regex privately.*\[Y/n\]")
+        child.expect(r"Install rignore privately.*\[Y/n\]")
         child.sendline(answer)
         assert finish(child) == status
-    assert [path.name.split("-")[0] for path in deskhand.home.glob("packages/*/*.dist-info")] == ["regex"]
+    assert [path.name.split("-")[0] for path in deskhand.home.glob("packages/*/*.dist-info")] == ["rignore"]
     searches(deskhand)
 
 
 @posix_only
 def test_an_interrupted_install_and_two_at_once_do_no_harm(deskhand, tmp_path):
-    use(deskhand, python_lacking(tmp_path / "python", "regex"), AGENT)
+    use(deskhand, python_lacking(tmp_path / "python", "rignore"), AGENT)
     for number in (signal.SIGINT, signal.SIGKILL):
         process = deskhand.start("--yes", "task")
-        assert any("regex" in line for line in process.stderr)
+        assert any("rignore" in line for line in process.stderr)
         os.killpg(process.pid, number)
         assert process.wait(60) != 0
     both = [deskhand.start("--yes", "task") for _ in range(2)]
@@ -90,7 +90,7 @@ def test_an_interrupted_install_and_two_at_once_do_no_harm(deskhand, tmp_path):
 
 @posix_only
 def test_a_failed_install_says_so_and_leaves_nothing(deskhand, tmp_path):
-    use(deskhand, python_lacking(tmp_path / "python", "regex"), AGENT)
+    use(deskhand, python_lacking(tmp_path / "python", "rignore"), AGENT)
     deskhand.env |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path), "PIP_CONFIG_FILE": os.devnull}
     done = deskhand.run("--yes", "task")
     assert done.returncode == 2 and "could not be installed" in done.stderr
@@ -121,10 +121,10 @@ def test_an_old_python_is_told_which_one_is_needed(deskhand, version):
 
 @posix_only
 def test_a_projects_own_modules_are_never_run_even_by_the_install(deskhand, tmp_path):
-    for name in ("json", "random", "openai", "regex", "pip", "argparse", "typing", "__future__"):
+    for name in ("json", "random", "openai", "rignore", "pip", "argparse", "typing", "__future__"):
         deskhand.file(f"{name}.py", "open('shadowed', 'w')\n")
     shutil.copy(AGENT, deskhand.project)
-    use(deskhand, python_lacking(tmp_path / "python", "regex"), "agent.py")
+    use(deskhand, python_lacking(tmp_path / "python", "rignore"), "agent.py")
     searches(deskhand, "--yes")
     assert not (deskhand.project / "shadowed").exists()
 
