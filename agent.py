@@ -166,7 +166,7 @@ visible = partial(re.sub, INVISIBLE, lambda match: ascii(match[0])[1:-1])
 class Console:
     """The person's terminal. Everything but the final answer goes to standard error."""
 
-    live = sys.stderr.isatty()
+    live = os.isatty(2)
     mid_line, eraser, answered_at = False, "", 0.0
 
     def write(self, text: str, style: str = "") -> None:
@@ -2398,8 +2398,9 @@ def terminated(number: int, frame: object) -> NoReturn:
 
 def main() -> NoReturn:
     """Run the command line, clean up and exit."""
-    for stream in (sys.stdin, sys.stdout, sys.stderr):
-        stream.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
+    for name in ("stdin", "stdout", "stderr"):
+        setattr(sys, name, getattr(sys, name) or open(os.devnull, "r+"))  # noqa: SIM115 (It may have been closed.)
+        getattr(sys, name).reconfigure(encoding="utf-8", errors="replace")
     for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
         signal.signal(number, signal.getsignal(number) or terminated)  # One that nohup ignores stays ignored.
     try:

@@ -240,3 +240,12 @@ def test_the_key_goes_to_the_server_and_to_no_child_or_log(deskhand):
     assert {headers["Authorization"] for _, _, headers, _ in deskhand.server.seen} == {f"Bearer {key}"}
     assert "PATH=" in deskhand.server.results[0] and key not in deskhand.server.results[0]
     assert key not in done.stdout + deskhand.log.read_text()
+
+
+@pytest.mark.parametrize("closing", ["<&-", ">&-", "2>&-"])
+def test_a_closed_stream_is_as_an_empty_one(deskhand, closing):
+    usual = deskhand.command
+    deskhand.command = lambda *arguments: ["sh", "-c", f"exec {shlex.join(usual(*arguments))} {closing}"]
+    assert deskhand.run("task", script=[touch("a")]).returncode == 3
+    assert deskhand.run("--yes", "task", "-", script=[touch("b")]).returncode == 0
+    assert made(deskhand) == ["b"]
