@@ -490,8 +490,9 @@ CODECS = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}  # By byte order m
 LINE_END = re.compile(rb"(?>\r\n?|(?<!\r)\n)")  # Never half of a CRLF.
 SHELL = "cmd.exe" if WINDOWS else shutil.which("bash") or "/bin/sh"
 SHELL_OPERATOR = re.compile(r"[;&|<>`$()\r\n]" + "|[%^]" * WINDOWS)
-# Output goes to a file and there is no terminal, so no pager or prompt starts. An editor still would.
-BATCH = {"EDITOR": "true", "VISUAL": "true", "GIT_EDITOR": "true", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
+# No editor, pager or prompt may start. On Windows a job has a hidden console, on which git would wait.
+BATCH = {"EDITOR": "true", "VISUAL": "true", "GIT_EDITOR": "true", "PAGER": "" if WINDOWS else "cat"}
+BATCH |= {"GIT_TERMINAL_PROMPT": "0", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
 
 
 class Job(subprocess.Popen[bytes]):

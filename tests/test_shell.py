@@ -66,6 +66,12 @@ def test_no_editor_pager_or_prompt_hangs_the_run(deskhand):
     assert "2000" in deskhand.server.results[2]
 
 
+def test_the_users_pager_and_gits_prompt_are_turned_off(deskhand):
+    deskhand.env |= {"PAGER": "sleep 300", "GIT_TERMINAL_PROMPT": "1"}
+    (result,) = deskhand.do(call("shell", command="echo $GIT_TERMINAL_PROMPT | $PAGER", timeout=20))
+    assert result == "0\n[exit status 0]"
+
+
 def test_a_background_job_lives_on_and_is_named_in_the_result_and_the_summary(deskhand, pids):
     done = deskhand.run("--yes", "task", script=[call("shell", command="sleep 999 & echo $! > pids; echo ok")])
     (result,), (pid,) = deskhand.server.results, pids()
