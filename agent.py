@@ -1151,7 +1151,8 @@ class Grants:
         named = poll(lambda: [one for one in self.windows() if wanted in f"{one}\n{one.title}".casefold()], 4)
         ranks = [(wanted in (f"w{one.id}", one.title.casefold()), one.granted, not one.owner) for one in named]
         if not named or ranks.count(max(ranks)) > 1:
-            raise ToolError(f"{'AMBIGUOUS_TARGET' if named else 'NOT_FOUND'}: give a window's id. look lists them.")
+            listing = "\n".join(map(str, named or self.windows()))
+            raise ToolError(f"{'AMBIGUOUS_TARGET' if named else 'NOT_FOUND'}: give one window's id:\n{listing}")
         if not (window := named[ranks.index(max(ranks))]).granted:
             self.session.approve(Action(f"grant a window of {window.program}", kind="sensitive", preview=window.title))
             self.granted.add((window.id, window.pid))
@@ -1370,8 +1371,8 @@ class Desktop(Locator):
     told: dict[str, Element] = {}  # The map as the model last had it.
 
     def look(self, window: str = "", find: str = "", root: str = "", image: bool = False) -> Action:
-        """Without window, list the windows. With it (id, title or program), map what it shows. find filters by text;
-        root opens one ref; image adds a screenshot, for when the map is not enough."""
+        """Read a program's window. Without window, list the windows. With it (id, title or program), map what it
+        shows. find filters by text; root opens one ref; image adds a screenshot, for when the map is not enough."""
         if not (window or find or root or image):
             listing = "\n".join(map(str, self.windows())) or "There are no windows."
             return Action("look", partial(Result, listing, seen=re.findall(r' (\S+ ".*)', listing)), "observation")
