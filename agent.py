@@ -840,7 +840,7 @@ class Atspi:
 
     ROLES = {"push button": "button", "text": "entry", "text box": "entry", "spin button": "entry"}
     STATES = {4: "checked", 10: "expanded", 12: "focused", 23: "selected", 39: "default"}  # By AtspiStateType.
-    SENSITIVE, SHOWING, PASSWORD_ROLE = 1 << 24, 1 << 25, 40
+    ENABLED, SHOWING, PASSWORD_ROLE = 1 << 8 | 1 << 24, 1 << 25, 40  # Toolkits set "enabled", "sensitive" or both.
 
     def __init__(self) -> None:
         self.runner, self.lines = asyncio.Runner(), Json()  # An application's own line, if any; "" is the shared bus.
@@ -901,18 +901,23 @@ class Atspi:
             await asyncio.gather(*(self.read(one, root, scale, origin) for one in [handle, *popups]))
 
     async def read(self, handle: Any, parent: Element, scale: int, origin: Box | None) -> None:
-        """Add a node to its parent, if it shows. GTK 4 marks nothing as showing, and counts from an `origin`."""
+        """Add a node to its parent, if it shows. GTK 4 marks nothing as showing, and counts from an `origin`.
+
+        It also leaves hidden pages and rows at their old places, but denies that they contain any point.
+        """
         low, high = await self.call(handle, "Accessible.GetState") or (0, 0)
         if not (low & self.SHOWING or origin):
             return
         extents, role, name, size = await self.basics(handle)
-        if not (extents and role) or (origin and not all(extents[2:])):
+        if not (extents and role) or (role == "menu bar" and not extents[3]):  # LibreOffice has a second, flat one.
+            return
+        if origin and not await self.call(handle, "Component.Contains", "iiu", *centre(Box(*extents)), 1):
             return
         scale = 1 if role == "document web" and extents[2] == parent.box.width else scale  # Chromium's pages: no scale.
         box, name = Box(*(side * scale for side in extents)), re.sub(r"^Gtk[A-Z]\w+$", "", name or "").strip()
         element = Element(self.ROLES.get(role, role), name, moved(box, origin) if origin else box, tuple(handle))
         element.states = [state for bit, state in self.STATES.items() if (high << 32 | low) >> bit & 1]
-        element.states += [] if low & self.SENSITIVE else ["disabled"]
+        element.states += [] if low & self.ENABLED else ["disabled"]
         parent.children.append(element)
         await self.read_text(element)
         if (size or 0) > 500 and self.toolkit == "Chromium":  # It answers a probe later, if at all.
@@ -924,10 +929,10 @@ class Atspi:
         else:
             children = await self.call(handle, "Accessible.GetChildren") if size else []
         await asyncio.gather(*(self.read(child, element, scale, origin) for child in children or []))
-        if origin and role == "list item":  # GTK 4 leaves rows that were scrolled away at their old places.
-            hit = await self.call(parent.handle, "Component.GetAccessibleAtPoint", "iiu", *centre(Box(*extents)), 0)
-            if hit and tuple(hit) not in (one.handle for one in element.walk()):
-                parent.children.remove(element)
+        # LibreOffice places what it draws itself as if it had no menu bar. Its GTK widgets, with attributes, are right.
+        for one in element.walk() if (role, parent.role) == ("root pane", "panel") else []:
+            if one.role == "table cell" or not await self.call(one.handle, "Accessible.GetAttributes"):
+                one.box = one.box._replace(y=one.box.y + parent.box.y - box.y)
 
     async def cells_in_view(self, table: Any, x: int, y: int, width: int, height: int) -> list[Any]:
         """Find the cells of a huge table that show and are not empty: probe a row, a column, and where they cross."""
@@ -935,7 +940,7 @@ class Atspi:
         cross = [*product(range(x, x + width, 20), [y + height // 2]), *product([x + 8], range(y, y + height, 10))]
         cells = filter(None, await asyncio.gather(*(at(*point, 0) for point in cross)))
         boxes = filter(None, await asyncio.gather(*(self.call(cell, "Component.GetExtents", "u", 0) for cell in cells)))
-        xs, ys = map(set, zip((x + 8, y), *((max(x, left + 4), top + 4) for left, top, _, _ in boxes)))
+        xs, ys = map(set, zip((x + 8, y + 4), *((max(x + 8, box[0] + 4), max(y, box[1]) + 4) for box in boxes)))
         found = {tuple(cell) for cell in await asyncio.gather(*(at(*point, 0) for point in product(xs, ys))) if cell}
         lengths = await asyncio.gather(*(self.call(cell, "Text.characterCount") for cell in found))
         return [cell for cell, length in zip(found, lengths) if length != 0 and cell != table]
@@ -1069,7 +1074,7 @@ def tidy(parent: Element, view: Box | None = None) -> Counter[tuple[str, str]]:
     """Drop what is scrolled away or said twice, sort, name fields after labels, and give twins rows. Count names."""
     view = parent.box if parent.role == "scroll pane" else None if parent.is_pressable() else view
     showing = (one for one in parent.children if not view or overlap(view, *one.box))
-    parent.children = sorted(one for one in showing if (one.role, one.name) != ("label", parent.name))
+    parent.children = sorted(one for one in showing if (one.role, one.name) != ("label", parent.name.replace("_", "")))
     for label, one in pairwise(parent.children):
         one.name = one.name or (label.name if label.role in ("label", "text") and one.role in FIELDS else "")
     counts, total = {child: tidy(child, view) for child in parent.children}, Counter([(parent.role, parent.name)])
@@ -1342,12 +1347,13 @@ class Locator(View):
         return found[0]
 
     def fitting(self, step: Step) -> list[Element]:
-        """Pick the elements that a step names exactly. A control comes before a label of the same name."""
+        """Pick the elements that a step names exactly. Controls come before labels, and those before containers."""
         if step.ref or step.was:
             return [one for one in self.elements if one.ref == step.ref or [one.role, one.name, one.row] == step.was]
         named = [e for e in self.elements if plain_name(step.target.split(" > ")[-1]) in (plain_name(e.name), e.ref)]
         named = [one for one in named if " > " not in step.target or "menu" in one.role or not one.handle]
-        return [one for one in named if one.is_pressable() or one.role in FIELDS] or named
+        controls = [one for one in named if one.is_pressable() or one.role in FIELDS]
+        return controls or [one for one in named if not one.children] or named
 
     def point(self, x: float, y: float) -> Element:
         """Turn a point of the last picture into an element, named for what is really there, unless that has moved."""
