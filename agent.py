@@ -1076,7 +1076,8 @@ def tidy(parent: Element, view: Box | None = None) -> Counter[tuple[str, str]]:
     showing = (one for one in parent.children if not view or overlap(view, *one.box))
     parent.children = sorted(one for one in showing if (one.role, one.name) != ("label", parent.name.replace("_", "")))
     for label, one in pairwise(parent.children):
-        one.name = one.name or (label.name if label.role in ("label", "text") and one.role in FIELDS else "")
+        near = one.handle or overlap(one.box, one.box.x, centre(label.box)[1]) or abs(one.box.x - label.box.x) < 10
+        one.name = one.name or (label.name if near and label.role in ("label", "text") and one.role in FIELDS else "")
     counts, total = {child: tidy(child, view) for child in parent.children}, Counter([(parent.role, parent.name)])
     total.update(chain.from_iterable(within.elements() for within in counts.values()))
     for child, within in counts.items():  # A twin's row is its largest ancestor that holds no other twin, or its line.
@@ -1089,19 +1090,19 @@ def tidy(parent: Element, view: Box | None = None) -> Counter[tuple[str, str]]:
     return total
 
 
-@lru_cache(maxsize=2)
-def phrases_in(image: bytes) -> list[Element]:
+@lru_cache(maxsize=4)
+def phrases_in(image: bytes, options: str) -> list[Element]:
     """Read the text of an image that was enlarged twofold. Words that stand close together make one phrase."""
-    env, phrases = os.environ | {"OMP_THREAD_LIMIT": "1"}, list[tuple[str, Box, float]]()
-    table = run_program("tesseract", "-", "-", "--psm", 11, "-l", "eng+chi_sim", "tsv", input=image, env=env).decode()
+    env, phrases = os.environ | {"OMP_THREAD_LIMIT": "1"}, [("", Box(0, 0, 0, 0), 0.0)]
+    table = run_program("tesseract", "-", "-", *options.split(), "tsv", input=image, env=env).decode()
     for *sides, confidence, word in re.findall(r"(?m)\t(\d+)\t(\d+)\t(\d+)\t(\d+)\t([\d.]+)\t\|?([^\s|]+)\|?$", table):
-        box, sure = Box(*(int(side) // 2 for side in sides)), float(confidence) / 100
-        if phrases and overlap(phrases[-1][1], box.x - box.height, *box[1:]):
-            text, first, least = phrases.pop()
-            word, sure = text + " " * (text[-1].isascii() or word[0].isascii()) + word, min(sure, least)
+        box, sure, (text, first, least) = Box(*(int(side) // 2 for side in sides)), float(confidence) / 100, phrases[-1]
+        is_icon = len(text) < 3 and word.isascii() and (least < 0.9 or not text.isalnum())  # A label stays apart.
+        if text and not is_icon and overlap(first, box.x - max(box.height, 8), *box[1:]):
+            word, sure = phrases.pop()[0] + " " * (text[-1].isascii() or word[0].isascii()) + word, min(sure, least)
             box = first._replace(width=box.x + box.width - first.x, height=max(first.height, box.height))
         phrases.append((word, box, sure))
-    return [Element("text", text, box, states=["unsure"] * (sure < LEAST_CONFIDENCE)) for text, box, sure in phrases]
+    return [Element("text", text, box, None, ["unsure"] * (sure < LEAST_CONFIDENCE)) for text, box, sure in phrases[1:]]
 
 
 def contours(grey: Any) -> list[Box]:
@@ -1226,13 +1227,17 @@ class View(Grants):
     def sight(self) -> list[Element]:
         """Add text found by OCR, and other controls by their outlines, wherever the tree shows nothing."""
         grey, leaves = cv2.cvtColor(self.pixels(True), cv2.COLOR_BGR2GRAY), [e for e in self.elements if not e.children]
-        bounds = (cv2.morphologyEx(grey, how, numpy.ones((15, 15))) for how in (cv2.MORPH_OPEN, cv2.MORPH_CLOSE))
-        ink = cv2.absdiff(grey, cv2.medianBlur(grey, 41).clip(*bounds))  # OCR misreads backgrounds, and borders too.
+        bounds = (cv2.morphologyEx(grey, how, numpy.ones((7, 7))) for how in (cv2.MORPH_OPEN, cv2.MORPH_CLOSE))
+        ink = cv2.absdiff(grey, cv2.medianBlur(grey, 21).clip(*bounds))  # OCR misreads backgrounds, and borders too.
         for line in (1, 45), (45, 1):
             ink = cv2.morphologyEx(ink, cv2.MORPH_TOPHAT, numpy.ones(line))
-        texts = phrases_in(cv2.imencode(".bmp", cv2.resize(~ink, None, fx=2, fy=2))[1].tobytes())
-        blank = (box for box in contours(grey) if not any(overlap(box, *one.box) for one in texts))
-        boxes = [Element("entry" if box.width > 5 * box.height else "box", "", box) for box in blank]
+        # Read as scattered text, lone characters get lost; read as one block, much else does.
+        read = partial(phrases_in, cv2.imencode(".bmp", cv2.resize(~ink, None, fx=2, fy=2))[1].tobytes())
+        texts, block = threads.map(read, ["--psm 11 -l eng+chi_sim", "--psm 6 -l eng"])
+        texts = texts + [e for e in block if e.name.isalnum() and not e.states and not element_at(texts, centre(e.box))]
+        blank = (box for box in contours(grey) if not any(overlap(box, *one.box) for one in texts if not one.states))
+        shapes = {box: digest(cv2.getRectSubPix(ink, box[2:], centre(box)) > 64) for box in blank}
+        boxes = [Element("entry" if box.width > 5 * box.height else "box", "", box, ref=shapes[box]) for box in shapes]
         found = [replace(one, box=moved(one.box, self.window.box)) for one in texts + boxes]
         found = [one for one in found if not element_at(leaves, centre(one.box))]
         self.root.children.append(Element("window", "", self.window.box, children=found))
@@ -1240,11 +1245,15 @@ class View(Grants):
         return self.elements
 
     def index(self, root: Element) -> list[Element]:
-        """Tidy a tree and give out refs. An element keeps its ref only while it keeps its role, name and row."""
+        """Tidy a tree and give out refs. An element keeps its ref only while it keeps its role, name and row.
+
+        A box has no name, so it must keep its shape, whose digest it brings in `ref`.
+        """
         tidy(root)
         for one in (elements := root.walk()[1:]):
-            place = one.handle or tuple(side // 8 for side in centre(moved(one.box, root.box, -1)))
-            one.ref = f"e{self.refs[self.window.id, place, one.role, one.name, one.row]}"
+            place = one.role == "box" and one.ref, *(side // 8 for side in centre(moved(one.box, root.box, -1)))
+            identity = one.handle if one.handle and one.role != "table cell" else place  # Calc's handles do not last.
+            one.ref = f"e{self.refs[self.window.id, identity, one.role, one.name, one.row]}"
         return elements
 
     def picture(self, marked: Iterable[Element | None]) -> str:
