@@ -3,8 +3,8 @@
     python tests/bench/tasks.py --base-url URL --model NAME
 
 Every agent reaches the model through one meter, which counts tokens and imposes the same temperature, reply length,
-step limit and, on Ollama, context size (AGENT_CONTEXT). The agents take turns task by task, so the machine's load
-falls on all alike. A task is judged on the files that are left, even if the agent hit a limit.
+step limit and, on Ollama, context size (AGENT_CONTEXT). The agents take turns group by group, so each
+pays for its prompt once and then has it cached. A task is judged on the files that are left, even at a limit.
 
 The agents run unattended with your rights, so use a container or a spare account. The key is OPENAI_API_KEY.
 """
@@ -22,6 +22,7 @@ import threading
 import time
 from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import product
 from pathlib import Path
 
 import httpx2
@@ -196,11 +197,10 @@ def main():
     kept = options.record.read_text().splitlines() if options.record and options.record.exists() else []
     records = list(map(json.loads, kept))
     named = GROUPS | {task.name: [task] for tasks in GROUPS.values() for task in tasks}
-    chosen = [task for name in options.only for task in named[name]]
     with tempfile.TemporaryDirectory() as scratch, open(options.record or os.devnull, "a", buffering=1) as file:
-        for task in chosen:
-            done = [one["agent"] for one in records if one["task"] == task.name]
-            for agent in options.agents:
+        for group, agent in product(options.only, options.agents):
+            for task in named[group]:
+                done = [one["agent"] for one in records if one["task"] == task.name]
                 if agent not in done and (not task.flags or agent not in AGENTS[1:]):
                     records.append(record := attempt(agent, task, options, imposed, Path(scratch)))
                     print(json.dumps(record), file=file)
