@@ -14,7 +14,7 @@ TITLES = {
     "gtk4-widget-factory": "Widget Factory",
     "featherpad": "Untitled",
     "localc": "LibreOffice Calc",
-    "chromium": "Settings",
+    "chromium": "Settings - Appearance",
 }
 CHROMIUM = [
     "--host-resolver-rules=MAP * ~NOTFOUND",
@@ -52,7 +52,7 @@ def start(desktop, name, dark=False, scale=1):
         app.title = TITLES[name]
     else:
         app = desktop.start(*command, title=TITLES[name], env=env)
-    time.sleep(4 if name in ("localc", "chromium") else 1)
+    time.sleep(3 if name in ("localc", "chromium") else 0.5)
     for tip in set(desktop.windows()) - before - {app.id}:
         desktop.run("xdotool", "windowactivate", "--sync", tip, "key", "Escape", "sleep", 1)
     return app

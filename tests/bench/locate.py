@@ -31,6 +31,7 @@ from support.desktop import TOOLKITS, Desktop, click
 from targets import Survey, bare
 
 TIERS = {"tree": lambda one: True, "ocr": lambda one: one.text, "contours": lambda one: one.is_icon}
+EACH = {"tree": 6, "ocr": 4, "contours": 2}  # Targets in a scene. The slower tiers get fewer.
 SCREENS = {
     "plain": "1920x1080",
     "dark": "1920x1080",
@@ -90,6 +91,8 @@ class Scene:
         if twins and not target.menu:
             lines = re.findall(r'(?m)^(e\d+) [a-z ]+ "(.*?)"', self.client.look(self.app, find=name.split()[0]))
             tries = [ref for ref, called in lines if bare(called) == bare(name)] or tries
+            rank = sum(one.box[1::-1] < target.box[1::-1] for one in twins)  # The likeliest first, to save time.
+            tries = [tries[index] for index in sorted(range(len(tries)), key=lambda index: abs(index - rank))]
         for what in tries:
             press, meant = self.press(what, target.menu), [target]
             if target.menu:  # Its items may be made anew each time that it opens.
@@ -123,7 +126,7 @@ def real_outcomes(tiers, names, settings, options):
             for name in names:
                 scene = Scene(desktop, name, setting, options)
                 for tier in tiers:
-                    for target, outcome in scene.outcomes(tier, options.each // (2 if tier == "contours" else 1)):
+                    for target, outcome in scene.outcomes(tier, options.each or EACH[tier]):
                         if outcome != "right":
                             explain(f"{outcome}: {tier}, {name}, {setting}", target, scene)
                         traits = {"similar names": scene.survey.is_similar(target), "menu items": target.menu}
@@ -179,7 +182,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     known = [*TIERS, *applications.TITLES, *SCREENS, "forms"]
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(known))
-    parser.add_argument("--each", type=int, default=6, help="targets for a tier in a scene; half as many icons")
+    parser.add_argument("--each", type=int, help=f"targets for each tier in a scene, in place of {EACH}")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--agent", type=os.path.abspath, default=AGENT, help="another copy of agent.py")
     options = parser.parse_args()

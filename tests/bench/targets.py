@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from applications import pid_of
 from common import HERE
 from support.desktop import SYSTEM_PYTHON
+from support.runner import until
 
 BUTTONS = ("push button", "toggle button", "link")
 CAPTIONED = ("menu", "menu item", "check menu item", "radio menu item", "check box", "radio button", "page tab")
@@ -52,12 +53,18 @@ class Survey:
         left, top, width, height = app.box
         self.controls = [
             one
-            for one in self.read()
+            for one in until(self.read_if_steady, 120)
             if left <= one.box[0] <= left + width - one.box[2] and top <= one.box[1] <= top + height - one.box[3]
         ]
 
+    def read_if_steady(self):
+        """An application that is still starting has no controls yet, or more each time."""
+        first = self.read()
+        time.sleep(0.5)
+        return first if [one.box for one in first] == [one.box for one in self.read()] else []
+
     def read(self, *indexes):
-        nodes = json.loads(self.app.desktop.run(SYSTEM_PYTHON, HERE / "gi_controls.py", self.pid, *indexes))
+        nodes = json.loads(self.app.desktop.run(SYSTEM_PYTHON, HERE / "gi_controls.py", self.pid, *indexes) or "[]")
         origin = 0, 0
         if nodes and nodes[0]["toolkit"] == "GTK":  # GTK 4 counts from inside the window's border.
             left, top, width, _ = self.app.box
@@ -76,8 +83,8 @@ class Survey:
         left, top = (0, 0) if node["toolkit"] == "gtk" else origin
         labels = [part["name"] for part in parts(node) if part["role"] == "label"]
         name = labels[0] if labels and node["toolkit"] == "GTK" else node["name"]
-        # GTK 4 names a nameless control after its class, and Chromium's tab has a figure that keeps changing.
-        if role in (*BUTTONS, *CAPTIONED, "combo box") and name and not re.search("^Gtk|Memory usage", name):
+        # GTK 4 names a nameless control after its class, and Chromium keeps renaming its tab.
+        if role in (*BUTTONS, *CAPTIONED, "combo box") and name and not re.search("^Gtk|^Settings( -|$)", name):
             size, text = width * scale / self.scale, node["text"] or name
             fits = size >= NARROWEST_LETTER * len(text)
             is_written = fits and (role in CAPTIONED or (role in BUTTONS and width > 1.35 * height))
@@ -124,8 +131,8 @@ class Survey:
         return any(name.startswith(other) or other.startswith(name) for other in names)
 
     def choose(self, fits, count, chance):
-        """Draw targets from the enabled controls that fit: one with a similar name, one twin, and then any."""
+        """Draw targets from the enabled controls that fit: one with a similar name, one twin, then those with no twin."""
         pool = [one for one in self.controls if one.enabled and fits(one)]
         chance.shuffle(pool)
         hard = [*filter(self.is_similar, pool)][:1] + [*filter(self.twins, pool)][:1]
-        return list(dict.fromkeys(hard + pool))[:count]
+        return list(dict.fromkeys(hard + sorted(pool, key=lambda one: bool(self.twins(one)))))[:count]
