@@ -131,7 +131,7 @@ class Survey:
         return any(name.startswith(other) or other.startswith(name) for other in names)
 
     def choose(self, fits, count, chance):
-        """Draw targets from the enabled controls that fit: one with a similar name, one twin, then those with no twin."""
+        """Draw targets from the enabled controls that fit: one with a similar name, one twin, then others."""
         pool = [one for one in self.controls if one.enabled and fits(one)]
         chance.shuffle(pool)
         hard = [*filter(self.is_similar, pool)][:1] + [*filter(self.twins, pool)][:1]
