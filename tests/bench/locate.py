@@ -53,6 +53,7 @@ class Scene:
         if setting == "second-monitor" and self.app.box[0] < 1920:
             self.app.move(1930, 30)
         self.survey = Survey(self.app, scale)
+        assert self.survey.controls, f"{name} shows no controls in the setting {setting}"
         self.survey.add_menus(random.Random(self.seed))
         self.cover = setting == "covered" and desktop.form("gtk3", ["button:Save"], ["button:File"], title="Cover")
 

@@ -51,6 +51,7 @@ class Survey:
     def __init__(self, app, scale):
         self.app, self.scale, self.pid = app, scale, pid_of(app)
         left, top, width, height = app.box
+        left, top, width, height = left - 1, top - 1, width + 2, height + 2  # Logical pixels are rounded.
         self.controls = [
             one
             for one in until(self.read_if_steady, 120)
