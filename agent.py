@@ -1228,7 +1228,7 @@ class View(Grants):
         """Add text found by OCR, and other controls by their outlines, wherever the tree shows nothing."""
         grey, leaves = cv2.cvtColor(self.pixels(True), cv2.COLOR_BGR2GRAY), [e for e in self.elements if not e.children]
         bounds = (cv2.morphologyEx(grey, how, numpy.ones((7, 7))) for how in (cv2.MORPH_OPEN, cv2.MORPH_CLOSE))
-        ink = cv2.absdiff(grey, cv2.medianBlur(grey, 21).clip(*bounds))  # OCR misreads backgrounds, and borders too.
+        ink = cv2.absdiff(grey, cv2.medianBlur(grey, 19).clip(*bounds))  # OCR misreads backgrounds, and borders too.
         for line in (1, 45), (45, 1):
             ink = cv2.morphologyEx(ink, cv2.MORPH_TOPHAT, numpy.ones(line))
         # Read as scattered text, lone characters get lost; read as one block, much else does.
@@ -1356,13 +1356,13 @@ class Locator(View):
         return found[0]
 
     def fitting(self, step: Step) -> list[Element]:
-        """Pick the elements that a step names exactly. Controls come before labels, and those before containers."""
+        """Pick the elements that a step names exactly. Controls come before labels, and items before their holders."""
         if step.ref or step.was:
             return [one for one in self.elements if one.ref == step.ref or [one.role, one.name, one.row] == step.was]
         named = [e for e in self.elements if plain_name(step.target.split(" > ")[-1]) in (plain_name(e.name), e.ref)]
         named = [one for one in named if " > " not in step.target or "menu" in one.role or not one.handle]
-        controls = [one for one in named if one.is_pressable() or one.role in FIELDS]
-        return controls or [one for one in named if not one.children] or named
+        named = [one for one in named if one.is_pressable() or one.role in FIELDS] or named
+        return [one for one in named if step.target.startswith(" > ") or set(named).isdisjoint(one.walk()[1:])]
 
     def point(self, x: float, y: float) -> Element:
         """Turn a point of the last picture into an element, named for what is really there, unless that has moved."""

@@ -47,7 +47,9 @@ def test_a_grant_stays_with_the_process_that_it_first_matched(desktop):
 def test_two_windows_of_one_name_are_told_apart_by_id(desktop):
     first, second = (desktop.form("gtk3", ["button:Save"], title="Notes") for _ in range(2))
     client = desktop.serve("--yes", "--window", "Notes")
-    assert "AMBIGUOUS_TARGET" in client.act("Notes", click("Save"))
+    for name, code in ("Notes", "AMBIGUOUS_TARGET"), ("Letters", "NOT_FOUND"):
+        refusal = client.act(name, click("Save"))
+        assert code in refusal and f"w{first.id} " in refusal and f"w{second.id} " in refusal
     client.act(f"w{first.id}", click("Save"))
     first.expect(["click", "Save"])
     second.expect()

@@ -54,6 +54,15 @@ def test_a_control_with_no_text_gets_a_numbered_box_that_can_be_clicked(desktop)
     assert (button, x, y) == pytest.approx((1, 100, 50), abs=1.9)
 
 
+def test_a_box_is_stale_once_another_icon_stands_in_its_place(desktop):
+    app, client = desktop.served("tk", ["label:Drawing"], ["canvas"])
+    app.order("set", "canvas", "0 0 200 100")
+    before = client.look(app).refs("box")
+    app.order("set", "canvas", "0 100 200 0")
+    assert before and all("STALE_REF" in client.act(app, click(box), intent="choose the colour") for box in before)
+    app.expect()
+
+
 def test_the_picture_is_of_the_window_alone_and_at_most_1280_wide(desktop):
     app, client = desktop.served("gtk3", ["button:Save"])
     app.resize(1800, 600)

@@ -81,7 +81,7 @@ def test_replacing_all_agrees_with_str_replace(text, old, new):
 @many
 @given(st.text("ab\n", max_size=12), st.text("ab\n", max_size=12))
 def test_every_change_to_a_file_shows_in_its_diff(before, after):
-    assume(before.removesuffix("\n") != after.removesuffix("\n"))
+    assume(before != after)
     assert re.search(r"(?m)^[-+]", agent.diff(before.encode(), after.encode()))
 
 
@@ -121,3 +121,12 @@ def test_any_text_gives_only_well_formed_calls(text):
 @given(st.text())
 def test_visible_text_holds_no_control_character(text):
     assert not re.search("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", agent.visible(text))
+
+
+@given(st.integers(-300, 300), st.integers(0, 300))
+def test_an_outline_takes_its_name_only_from_text_beside_or_above_it(across, down):
+    text = agent.Element("text", "Company", agent.Box(300, 0, 60, 20))
+    outline = agent.Element("entry", "", agent.Box(300 + across, down, 200, 20))
+    agent.tidy(agent.Element("window", "", agent.Box(0, 0, 900, 400), children=[text, outline]))
+    assert not outline.name or down <= 10 or abs(across) < 10
+    assert outline.name or not (down == 0 < across or across == 0 < down - 10)

@@ -62,6 +62,9 @@ class TkForm(Form):
     def set(self, name, text):
         if isinstance(widget := self.widgets[name], tk.Entry):
             widget.setvar(str(widget["textvariable"]), text)
+        elif isinstance(widget, tk.Canvas):  # The text is the corners of a line.
+            widget.delete("all")
+            widget.create_line(*text.split(), width=3)
         else:
             widget["text"] = text
         self.window.update_idletasks()

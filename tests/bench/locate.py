@@ -23,10 +23,9 @@ import re
 import sys
 from collections import Counter, defaultdict
 
-import applications
 from common import AGENT, HERE, conditions, table
 from presses import Presses
-from support import desktop as harness
+from support import applications, desktop as harness
 from support.desktop import TOOLKITS, Desktop, click
 from targets import Survey, bare
 

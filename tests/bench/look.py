@@ -16,8 +16,8 @@ import time
 from functools import partial
 from statistics import geometric_mean, median
 
-import applications
 from common import HERE, conditions, table
+from support import applications
 from support.desktop import SYSTEM_PYTHON, Desktop, click
 from width import peak_megabytes
 

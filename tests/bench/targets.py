@@ -5,8 +5,8 @@ import re
 import time
 from dataclasses import dataclass
 
-from applications import pid_of
 from common import HERE
+from support.applications import pid_of
 from support.desktop import SYSTEM_PYTHON
 from support.runner import until
 

@@ -1,4 +1,4 @@
-"""The real applications that the desktop benchmarks use, and how to start each one, also dark or at 2x scale.
+"""The real applications that tests and benchmarks use, and how to start each one, also dark or at 2x scale.
 
 Needs galculator, mousepad, featherpad, gtk-3-examples, gtk-4-examples, libreoffice-calc, libreoffice-gtk3 and chromium.
 """
