@@ -74,8 +74,18 @@ def test_clicks_land_on_a_second_monitor():
 
 def test_clicks_land_on_a_window_that_is_partly_off_the_screen(desktop):
     app, client = desktop.served("gtk3", *ROWS)
-    app.move(1650, 300)
-    assert_both_kinds_of_click_land(client, app)
+    for place in (1650, 300), (-10, 300):
+        app.move(*place)
+        assert_both_kinds_of_click_land(client, app)
+
+
+def test_a_window_that_is_wholly_off_the_screen_is_still_worked_by_its_tree(desktop):
+    app, client = desktop.served("gtk3", *ROWS)
+    frame = desktop.run("xwininfo", "-children", "-id", app.id).split("Parent window id:")[1].split()[0]
+    desktop.run("xdotool", "windowmove", frame, 2500, 1300)  # The window manager would keep the window itself in view.
+    until(lambda: app.box[0] >= 2500)
+    assert (result := client.act(app, click("Two"))).ok, result
+    app.expect(["click", "Two"])
 
 
 def test_a_window_that_stays_on_top_is_neither_clicked_nor_photographed(desktop):
