@@ -282,11 +282,11 @@ def tool_spec(name: str, description: str, root: Any) -> Json:
     def plain(schema: Any, depth: int) -> Json:
         with suppress(LookupError, TypeError, AttributeError):  # Where a schema makes no sense, it allows anything.
             kept = {key: schema[key] for key, kind in KEYWORDS.items() if isinstance(schema.get(key), kind)}
-            types = [{"type": kind} for kind in schema["type"]] if isinstance(schema.get("type"), list) else []
+            types = [schema | {"type": one} for one in schema["type"]] if isinstance(schema.get("type"), list) else []
             choices = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf") or types
             if "$ref" in schema and depth < 6:  # The limit ends a schema that refers to itself.
                 choices = [reduce(lambda node, key: node[key], schema["$ref"].split("/")[1:], root)]
-            kept = (plain(min(choices, key=lambda one: one == {"type": "null"}), depth + 1) if choices else {}) | kept
+            kept = (plain(min(choices, key=lambda one: one.get("type") == "null"), depth + 1) if choices else {}) | kept
             if kept.get("type") == "object" or "properties" in schema:
                 own = {key: plain(value, depth + 1) for key, value in (schema.get("properties") or {}).items()}
                 kept["properties"] = kept.get("properties", {}) | own
@@ -485,7 +485,7 @@ BLOCK, LARGEST_EDIT, LARGEST_OUTPUT, MOST_REPLACEMENTS = MEGABYTE // 4, 256 * ME
 SECRET_NAME = r"\.env(rc|\.(?!example|sample|template).*)?|id_(rsa|dsa|ecdsa|ed25519)|\.(ssh|aws|gnupg|kube)[/\\].*"
 SECRET_NAME += r"|(\.git-)?(credentials|secrets?)(\.json|\.ya?ml|\.toml)?"
 SECRET_FILE = re.compile(rf"(?i)([/\\]({SECRET_NAME})|\.(env|pem|key|p12|pfx|netrc|npmrc|pypirc|pgpass))$")
-UNSEARCHED = "!{.git,.env,.env.d,[Ss]ecret,[Ss]ecrets,[Cc]redentials,SECRET,SECRETS,CREDENTIALS}"  # Folders.
+UNSEARCHED = "!{.git,*.env,*.ENV,.envrc,*.key,[Ss]ecret,[Ss]ecrets,[Cc]redentials,SECRET,SECRETS,CREDENTIALS}"
 CODECS = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}  # By byte order mark; all else is taken as UTF-8.
 LINE_END = re.compile(rb"(?>\r\n?|(?<!\r)\n)")  # Never half of a CRLF.
 SHELL = "cmd.exe" if WINDOWS else shutil.which("bash") or "/bin/sh"
@@ -644,8 +644,9 @@ class Workspace:
 
     def search(self, pattern: str, path: str = ".", glob: str = "") -> Action:
         """Find lines that match a regex, in files that git does not ignore."""
-        # pydantic checks patterns with ripgrep's own engine, which takes linear time.
-        fits = pydantic.TypeAdapter(pydantic.constr(pattern=f"(?mR){pattern}")).validator.isinstance_python
+        # pydantic checks patterns with ripgrep's own engine, which takes linear time, but wants a plain { escaped.
+        escaped = re.sub(r"(\\[pPxub]\{.*?\}|\\.|\{[\d,]+\})|\{", lambda match: match[1] or r"\{", pattern)
+        fits = pydantic.TypeAdapter(pydantic.constr(pattern=f"(?mR){escaped}")).validator.isinstance_python
         names = Lazy("fnmatch").translate(f"*/{glob.replace('**/', '*') or '*'}")
         names = re.sub(r"\\{(.*?)\\}", lambda braces: f"({braces[1].replace(',', '|')})", names)  # As in *.{js,ts}
 
@@ -959,7 +960,7 @@ class Atspi:
         """Press a control or set its text, with no pointer. False means that surely nothing was delivered."""
         request: Any = ("Action.DoAction", "i", 0) if text is None else ("EditableText.SetTextContents", "s", text)
         delivered = True  # A press that opens a dialog may get no answer, and blocks the line that it came on.
-        with suppress(TimeoutError, EOFError, ConnectionError):
+        with suppress(Exception):
             delivered = bool(self.runner.run(asyncio.wait_for(self.call(element.handle, *request), 0.3)))
         if line := self.lines.pop(element.handle[0], None):
             line.disconnect()
@@ -1072,8 +1073,8 @@ def plain_name(name: str) -> str:
 def tidy(parent: Element, view: Box | None = None) -> Counter[tuple[str, str]]:
     """Drop what is scrolled away or said twice, sort, name fields after labels, and give twins rows. Count names."""
     view = parent.box if parent.role == "scroll pane" else None if parent.is_pressable() else view
-    showing = (one for one in parent.children if not view or overlap(view, *one.box))
-    parent.children = sorted(one for one in showing if (one.role, one.name) != ("label", parent.name.replace("_", "")))
+    showing, caption = (e for e in parent.children if not view or overlap(view, *e.box)), parent.name.replace("_", "")
+    parent.children = sorted(one for one in showing if one.role != "label" or one.name not in (parent.name, caption))
     for label, one in pairwise(parent.children):
         near = one.handle or overlap(one.box, one.box.x, centre(label.box)[1]) or abs(one.box.x - label.box.x) < 10
         one.name = one.name or (label.name if near and label.role in ("label", "text") and one.role in FIELDS else "")
@@ -1207,7 +1208,7 @@ class Grants:
 class View(Grants):
     """What the current window shows: its tree, its pixels, and the elements found in either.
 
-    `read` sets `root`, `elements` and `complete`, and `sight` adds to them. `refs` numbers each new identity in turn.
+    `read` sets `elements` and `complete`, and `sight` adds elements. `refs` numbers each new identity in turn.
     """
 
     refs = defaultdict[object, int](count(1).__next__)
@@ -1216,13 +1217,13 @@ class View(Grants):
         """Read the window's tree. A bare frame counts as none."""
         if "hidden" in self.follow().states:
             self.focus()
-        self.root, self.complete = Element("window", "", self.window.box), False
+        root, self.complete = Element("window", "", self.window.box), False
         with suppress(TimeoutError), futures.ThreadPoolExecutor(1) as shield:  # From Ctrl-C, which asyncio would take.
-            shield.submit(self.platform.tree, self.window, self.root).result()
+            shield.submit(self.platform.tree, self.window, root).result()
             self.complete = True
-        if not self.complete and not self.root.children:
+        if not self.complete and not root.children:
             raise ToolError("UNRESPONSIVE: the application does not answer. Wait, and look again.")
-        self.elements = self.index(self.root) if sum(map(Element.is_listed, self.root.walk())) > 1 else []
+        self.elements = self.index(root) if sum(map(Element.is_listed, root.walk())) > 1 else []
         return self.elements
 
     def sight(self) -> list[Element]:
@@ -1236,13 +1237,13 @@ class View(Grants):
         read = partial(phrases_in, cv2.imencode(".bmp", cv2.resize(~ink, None, fx=2, fy=2))[1].tobytes())
         texts, block = threads.map(read, ["--psm 11 -l eng+chi_sim", "--psm 6 -l eng"])
         texts = texts + [e for e in block if e.name.isalnum() and not e.states and not element_at(texts, centre(e.box))]
-        blank = (box for box in contours(grey) if not any(overlap(box, *one.box) for one in texts if not one.states))
+        # An icon reads as a short, unsure word. Any other text must speak for its outline, or a guard would miss it.
+        blank = (b for b in contours(grey) if not any(overlap(b, *e.box) for e in texts if e.name[2:] or not e.states))
         shapes = {box: digest(cv2.getRectSubPix(ink, box[2:], centre(box)) > 64) for box in blank}
         boxes = [Element("entry" if box.width > 5 * box.height else "box", "", box, ref=shapes[box]) for box in shapes]
         found = [replace(one, box=moved(one.box, self.window.box)) for one in texts + boxes]
         found = [one for one in found if not element_at(leaves, centre(one.box))]
-        self.root.children.append(Element("window", "", self.window.box, children=found))
-        self.elements += self.index(self.root.children[-1])
+        self.elements += self.index(Element("window", "", self.window.box, children=found))
         return self.elements
 
     def index(self, root: Element) -> list[Element]:
@@ -1490,7 +1491,7 @@ class Desktop(Locator):
         """Find a step's target, ask if the step is sensitive, carry it out and log it. Return its status."""
         if self.is_cornered() and self.session.pause("Paused: the pointer is in a corner."):
             raise ToolError("DENIED: the user stopped the batch.")
-        target = self.locate(step)
+        target = None if step.do == "wait" else self.locate(step)
         self.conceal(step, [target] if target else [one for one in self.elements if "focused" in one.states])
         if step.do.endswith(("click", "drag")) and not (target and (target.name or intent or target.role in FIELDS)):
             raise ToolError("DENIED: give a ref, target or x and y; and for a control with no name, an intent.")
@@ -2026,12 +2027,9 @@ class Prompt:
         return [index for index in range(start, len(self.events)) if self.events[index]["event"] == "reply"]
 
     def messages(self, start: int) -> Iterator[Json]:
-        """Turn events into messages. A reply's results come straight after it, whatever was logged between them.
-
-        An empty reply is left out: servers reject one, and a model would copy any words that stood in for it.
-        """
+        """Turn events into messages. A reply's results come straight after it, whatever was logged between them."""
         for first, end in pairwise(sorted({start, *self.turns(start), len(self.events)})):
-            if (span := self.events[first:end])[0]["event"] == "reply" and (span[0]["text"] or span[0]["calls"]):
+            if (span := self.events[first:end])[0]["event"] == "reply":
                 yield from self.turn(span[0], [one for one in span if one["event"] == "result"], first < self.faded)
             yield from ({"role": "user", "content": one["text"]} for one in span if one["event"] in ("user", "notice"))
 
@@ -2047,7 +2045,7 @@ class Prompt:
         else:
             plain = [compact_json({"name": call["name"], "arguments": call["arguments"] or {}}) for call in calls]
             written = reply["text"] + "".join(f"\n<tool_call>{call}</tool_call>" for call in plain)
-            yield {"role": "assistant", "content": written.strip()}
+            yield {"role": "assistant", "content": written.strip() or "(nothing)"}
             yield from ({"role": "user", "content": f"<tool_response>\n{text}\n</tool_response>"} for text in texts)
         if self.model.vision and not faded and (names := [name for result in results for name in result["pictures"]]):
             images = [{"type": "image_url", "image_url": {"url": JPEG_URL + data}} for data in picture_data(names)]
@@ -2150,7 +2148,8 @@ def take_step(session: Session, prompt: Prompt, turns: list[list[object]]) -> st
     text, calls = reply.repaired(session.tools)
     tokens = {side: reply.usage.get(f"{side}_tokens") or 0 for side in ("prompt", "completion")}
     session.log.write("reply", started, text=text, calls=calls, raw=vars(reply), tokens=tokens)
-    if not calls and text and reply.finish != "length" and not text.startswith("<tool_response>"):
+    # A small model may copy what the prompt has in place of a result or of an empty reply. That is no answer.
+    if not calls and text and reply.finish != "length" and not text.startswith(("<tool_response>", "(nothing)")):
         return text
     console.show("" if console.live else text)
     if not calls:

@@ -207,7 +207,8 @@ def test_a_control_that_stays_disabled_is_not_delivered(desktop):
 def test_wait_holds_the_batch_until_text_shows_or_goes(desktop, toolkit):
     orders = [["later", 900, ["set", "Idle", "Working"]], ["later", 3000, ["set", "Idle", "Finished"]]]
     app, client = desktop.served(toolkit, [{"is": "button:Start", "then": orders}], ["label:Idle"])
-    result = client.act(app, click("Start"), {"do": "wait", "text": "Working"}, {"do": "wait", "text": "!Working"})
+    waits = {"do": "wait", "text": "Working"}, {"do": "wait", "text": "!Working", "target": "Anything"}
+    result = client.act(app, click("Start"), *waits)
     assert result.ok and result.refs("Finished"), result
 
 

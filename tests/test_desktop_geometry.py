@@ -82,7 +82,8 @@ def test_clicks_land_on_a_window_that_is_partly_off_the_screen(desktop):
 def test_a_window_that_is_wholly_off_the_screen_is_still_worked_by_its_tree(desktop):
     app, client = desktop.served("gtk3", *ROWS)
     frame = desktop.run("xwininfo", "-children", "-id", app.id).split("Parent window id:")[1].split()[0]
-    desktop.run("xdotool", "windowmove", frame, 2500, 1300)  # The window manager would keep the window itself in view.
+    # The window manager would keep the window in view, so its frame is moved behind its back.
+    desktop.run("xdotool", "set_window", "--overrideredirect", 1, frame, "windowmove", frame, 2500, 1300)
     until(lambda: app.box[0] >= 2500)
     assert (result := client.act(app, click("Two"))).ok, result
     app.expect(["click", "Two"])

@@ -1,8 +1,12 @@
 """Which windows may be read and touched, and which steps are asked about even under --yes."""
 
+import cv2
+import numpy
 import pytest
 from support.desktop import TOOLKITS, TREES, click, key, magenta, type_in
 from support.runner import needs, until
+
+import agent
 
 RISKY = ["Send", "Submit", "Pay now", "Delete", "Close", "Remove all", "Buy", "Place order", "Discard", "Don’t Save"]
 RISKY += ["发送", "提交订单", "立即支付", "删除", "关闭", "刪除(D)", "确认付款", "關閉", "关机", "注销"]
@@ -117,6 +121,15 @@ def test_a_point_or_a_false_name_does_not_dodge_the_guard(desktop, toolkit):
     for part in 0.5, 0.06:  # On the word, and on the button's edge beside it.
         assert_denied(client.act(app, {"do": "click", **magenta(seen.images[0], part)}, intent="keep the file"))
     app.expect()
+
+
+def test_a_wide_button_whose_text_is_unsure_is_not_taken_for_a_field(monkeypatch):
+    pixels = cv2.rectangle(numpy.full((100, 400, 3), 255, "uint8"), (20, 20, 250, 32), 0)
+    words = agent.Element("text", "Delete account", agent.Box(90, 28, 100, 16), states=["unsure"])
+    monkeypatch.setattr(agent, "phrases_in", lambda *_: [words])
+    view = agent.View(None)
+    view.elements, view.pixels = [], lambda _: pixels
+    assert [one.role for one in view.sight()] == ["text"]
 
 
 def test_a_control_with_no_name_needs_an_intent_and_is_judged_by_it(desktop):

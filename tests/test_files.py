@@ -213,7 +213,15 @@ def test_search_skips_ignored_secret_and_binary_files(deskhand):
     deskhand.file(".gitignore", "build/\n*.log\n!kept.log\n")
     deskhand.file("sub/.gitignore", "local\n")
     skipped = ["build/a", "a.log", "sub/local", ".git/config", ".env", "sub/.env.production", "id_rsa", "tls.pem"]
-    skipped += [".git-credentials", "secrets/db", "app/SECRETS/db", "app/.env/lib/a.py", ".ssh/config"]
+    skipped += [
+        ".git-credentials",
+        "secrets/db",
+        "app/SECRETS/db",
+        "prod.env/db",
+        "tls.key/db",
+        "app/.env/lib/a.py",
+        ".ssh/config",
+    ]
     searched = [".env.example", ".hidden", "kept.log", "local"]
     for name in skipped + searched:
         deskhand.file(name, "needle\n")
@@ -246,6 +254,13 @@ def test_search_knows_unicode_never_backtracks_and_explains_what_it_cannot_do(de
     patterns = [r"(?i)^ét\w+$", r"^(a|aa)+$", r"a(?=!)"]
     word, explosive, ahead = deskhand.do(*(call("search", pattern=pattern) for pattern in patterns))
     assert (word, explosive) == ("a:2:Été_中", "(nothing)") and "look-around" in ahead
+
+
+def test_a_brace_that_counts_nothing_is_searched_for_as_it_is(deskhand):
+    deskhand.file("a", 'interface{}\n"name": {\nstyle={{\nÉaa\n')
+    patterns = ["interface{}", r'"name": \{', "={{", r"\p{Lu}a{2}"]
+    found = deskhand.do(*(call("search", pattern=pattern) for pattern in patterns))
+    assert [text[:3] for text in found] == ["a:1", "a:2", "a:3", "a:4"]
 
 
 def test_search_shows_the_match_wherever_it_is_in_a_long_line(deskhand):

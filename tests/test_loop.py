@@ -86,9 +86,14 @@ def test_a_write_after_a_read_is_a_guess_only_if_the_read_showed_something_new(d
     assert (deskhand.project / "copy").read_text() == "137"
 
 
-def test_an_empty_reply_leaves_no_words_for_the_model_to_copy(deskhand):
-    deskhand.do(sse())
-    assert [message["role"] for message in deskhand.server.requests[-1]["messages"]] == ["system", "user", "user"]
+def test_a_copy_of_what_stands_for_an_empty_reply_is_no_answer(deskhand):
+    done = deskhand.run("task", script=[sse(), lambda request: request["messages"][2]["content"], "The answer"])
+    assert done.stdout == "The answer\n"
+    assert [message["role"] for message in deskhand.server.requests[-1]["messages"][1:4]] == [
+        "user",
+        "assistant",
+        "user",
+    ]
 
 
 def test_a_stuck_run_asks_at_a_terminal(deskhand):

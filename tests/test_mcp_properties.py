@@ -114,3 +114,9 @@ def test_names_types_and_descriptions_survive_a_reference_or_an_option(kinds, op
     mapped = agent.tool_spec("tool", "", schema)["parameters"]
     assert {one["description"]: one["type"] for one in mapped["properties"].values()} == kinds
     assert mapped["required"] == list(mapped["properties"]) == list(kinds)
+
+
+def test_a_list_of_types_keeps_the_rest_of_its_schema():
+    rows = {"type": ["null", "array"], "items": {"type": "object", "properties": {"id": {"type": "integer"}}}}
+    spec = agent.tool_spec("add", "", {"properties": {"rows": rows}})
+    assert spec["parameters"]["properties"] == {"rows": rows | {"type": "array"}}
