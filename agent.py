@@ -1237,10 +1237,10 @@ class View(Grants):
         read = partial(phrases_in, cv2.imencode(".bmp", cv2.resize(~ink, None, fx=2, fy=2))[1].tobytes())
         texts, block = threads.map(read, ["--psm 11 -l eng+chi_sim", "--psm 6 -l eng"])
         texts = texts + [e for e in block if e.name.isalnum() and not e.states and not element_at(texts, centre(e.box))]
-        # An icon reads as a short, unsure word. Any other text must speak for its outline, or a guard would miss it.
-        blank = (b for b in contours(grey) if not any(overlap(b, *e.box) for e in texts if e.name[2:] or not e.states))
-        shapes = {box: digest(cv2.getRectSubPix(ink, box[2:], centre(box)) > 64) for box in blank}
-        boxes = [Element("entry" if box.width > 5 * box.height else "box", "", box, ref=shapes[box]) for box in shapes]
+        roles = {box: "entry" if box.width > 5 * box.height else "box" for box in contours(grey)}
+        # Text stands for its outline. But icons read as unsure text, so under that a box stays.
+        blank = [box for box in roles if all(e.states and roles[box] == "box" for e in texts if overlap(box, *e.box))]
+        boxes = [Element(roles[b], "", b, ref=digest(cv2.getRectSubPix(ink, b[2:], centre(b)) > 64)) for b in blank]
         found = [replace(one, box=moved(one.box, self.window.box)) for one in texts + boxes]
         found = [one for one in found if not element_at(leaves, centre(one.box))]
         self.elements += self.index(Element("window", "", self.window.box, children=found))

@@ -123,13 +123,15 @@ def test_a_point_or_a_false_name_does_not_dodge_the_guard(desktop, toolkit):
     app.expect()
 
 
-def test_a_wide_button_whose_text_is_unsure_is_not_taken_for_a_field(monkeypatch):
-    pixels = cv2.rectangle(numpy.full((100, 400, 3), 255, "uint8"), (20, 20, 250, 32), 0)
+@pytest.mark.parametrize("width", [140, 250])
+def test_the_outline_of_unsure_text_does_not_dodge_the_guard(monkeypatch, width):
+    pixels = cv2.rectangle(numpy.full((100, 400, 3), 255, "uint8"), (70, 20, width, 32), 0)
     words = agent.Element("text", "Delete account", agent.Box(90, 28, 100, 16), states=["unsure"])
     monkeypatch.setattr(agent, "phrases_in", lambda *_: [words])
     view = agent.View(None)
     view.elements, view.pixels = [], lambda _: pixels
-    assert [one.role for one in view.sight()] == ["text"]
+    elements = view.sight()
+    assert elements and all("Delete account" in agent.risks(agent.Step("click"), one, elements) for one in elements)
 
 
 def test_a_control_with_no_name_needs_an_intent_and_is_judged_by_it(desktop):
