@@ -3,10 +3,11 @@
 import json
 import os
 import re
+from pathlib import Path
 
 import psutil
 import pytest
-from support.runner import posix_only, until
+from support.runner import ROOT, posix_only, until
 from support.server import call, calls
 
 
@@ -127,3 +128,14 @@ def test_last_is_not_hidden_by_a_command_that_had_no_task(deskhand):
     assert deskhand.run().returncode == 2
     deskhand.run("--undo", "last")
     assert path.read_text() == "old"
+
+
+def test_a_log_of_the_first_release_is_replayed_reviewed_resumed_and_undone(deskhand):
+    recorded = (ROOT / "tests/logs/format-1.jsonl").read_text()
+    log = deskhand.file("../old.jsonl", recorded.replace("FOLDER", deskhand.project.as_posix()))
+    assert deskhand.run("--replay", log, "--yes").returncode == 0
+    assert (deskhand.project / "note.txt").read_text() == "hello\n"
+    assert "Written." in Path(deskhand.run("--review", log).stdout.strip()).read_text("utf-8")
+    assert deskhand.run("--resume", log, "go on").stdout == "done\n"
+    assert "note.txt:1:hello" in [message["content"] for message in deskhand.server.requests[0]["messages"]]
+    assert deskhand.run("--undo", log).returncode == 0 and not (deskhand.project / "note.txt").exists()
