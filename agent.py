@@ -69,7 +69,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 # 1 Setup
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 Json = dict[str, Any]
 
@@ -1873,14 +1873,17 @@ def start_ollama(confirm: Callable[[str], object]) -> Backend:
 
 
 def calls_in_text(text: str, tools: dict[str, Tool]) -> tuple[str, list[Json]]:
-    """Part a reply into its prose and the calls written in it as JSON, Hermes or Qwen XML. Thinking is dropped."""
+    """Part a reply into its prose and the calls written in it as JSON, Hermes or Qwen XML. Thinking is dropped.
+
+    What names no tool is a call only if it is tagged as one, or is all that was said.
+    """
     prose, position, calls = "", 0, list[Json]()
     while match := re.compile(f"(?s){THOUGHT_OR_XML}|{JSON_START}").search(text, position):
         prose += text[position : match.start()]
         call, position = xml_call(match, tools) if match["tool"] else json_call(match)
         if match[0] == "</think>":  # Some templates open the block themselves.
             prose, calls = "", []
-        elif call and (call["name"] in tools or "<tool_call>" in prose):
+        elif call and (call["name"] in tools or "<tool_call>" in prose or not (prose + text[position:]).strip()):
             calls.append(call)
         elif not match[0].startswith("<think>"):
             prose += text[match.start() : position]

@@ -49,6 +49,12 @@ def test_a_wrong_tool_or_argument_goes_back_as_something_to_act_on(deskhand):
     assert "content" in missing and "lines" in extra and "offset" in mistyped and lenient == "2"
 
 
+def test_a_reply_that_is_only_a_call_of_no_tool_is_no_answer(deskhand):
+    written = '{"name": "sort", "arguments": {"input": "a"}}'
+    done = deskhand.run("task", script=[written, f"Send {written} to it."])
+    assert "There is no tool 'sort'" in deskhand.server.results[0] and done.stdout == f"Send {written} to it.\n"
+
+
 def test_calls_after_one_that_failed_are_not_run(deskhand):
     _, held = deskhand.do(calls(("shell", {"command": "exit 1"}), ("write_file", {"path": "a", "content": ""})))
     assert "Not run" in held and not (deskhand.project / "a").exists()
