@@ -7,7 +7,7 @@
 #     "pydantic>=2.8",
 #     "prompt-toolkit>=3.0.40",
 #     "psutil>=6.0",
-#     "rignore>=0.7",
+#     "rignore>=0.7.1",
 #     "json5>=0.9",
 #     "mss>=10.2; sys_platform == 'linux'",
 #     "numpy>=1.26",
