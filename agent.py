@@ -46,7 +46,6 @@ if (python := sys.version_info) < (3, 11):  # Deskhand needs Python 3.11 or late
 if __name__ == "__main__" and not sys.flags.safe_path:
     del sys.path[0]  # The folder we were dropped into may have its own json.py or openai.py.
 
-import importlib
 import json
 import os
 import re
@@ -60,6 +59,7 @@ from concurrent import futures
 from contextlib import ExitStack, closing, redirect_stdout, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache, partial, reduce
+from importlib import import_module
 from itertools import accumulate, chain, count, groupby, islice, pairwise, product, takewhile
 from pathlib import Path
 from types import ModuleType
@@ -94,8 +94,8 @@ class Lazy(ModuleType):
     """A module that is imported on first use, so that each command pays only for what it needs."""
 
     def __getattr__(self, name: str) -> Any:
-        """Fetch a name from the real module, and keep it for next time."""
-        return vars(self).setdefault(name, getattr(importlib.import_module(self.__name__), name))
+        """Fetch a name, and keep it. Another thread imports, since a Ctrl-C half-way would break cv2 for good."""
+        return vars(self).setdefault(name, getattr(threads.submit(import_module, self.__name__).result(), name))
 
 
 asyncio, base64, ctypes, difflib, hashlib = map(Lazy, ["asyncio", "base64", "ctypes", "difflib", "hashlib"])
@@ -2266,7 +2266,7 @@ def converse(config: Config) -> None:
     model, loading = connect(config)
     starting = list(start_mcp_servers(session := open_session(config, "task", earlier)))
     _ = pydantic.TypeAdapter  # What both threads need is imported before they part.
-    threads.submit(importlib.import_module, "openai")
+    threads.submit(import_module, "openai")
     equip(session, starting)
     prompt = Prompt(session, model)
     for task in tasks(config, session.log):

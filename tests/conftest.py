@@ -9,8 +9,10 @@ from support.server import ScriptedServer
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# A suite started with & ignores Ctrl-C, and so would every program that it starts.
+# A suite started with & ignores Ctrl-C, and one under nohup a hang-up, and so would every program that it starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture

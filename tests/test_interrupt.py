@@ -1,12 +1,15 @@
 """Pausing and correcting the agent, at a real terminal and in a real window."""
 
 import re
+import sys
 import time
 
 import pytest
 from support.desktop import click, type_in
 from support.person import ALLOW, PAUSE, act, look, painted_spot, ref, reply, said
-from support.runner import finish, until
+from support.runner import finish, posix_only, until
+
+import agent
 
 BATCH = click("First"), {"do": "wait", "text": "ready"}, click("Second")
 
@@ -173,3 +176,17 @@ def test_words_at_the_gate_refuse_and_reach_the_model_apart_from_tool_output(des
     assert server.requests[-1]["messages"][-1] == {"role": "user", "content": "use the other button"}
     assert "other button" not in said(server, "tool")
     app.expect()
+
+
+@posix_only
+def test_ctrl_c_in_the_first_import_of_a_package_lets_that_import_finish(tmp_path, monkeypatch):
+    """cv2, for one, refuses a second try."""
+    source = "import signal, threading, time\nopen(__file__ + '.runs', 'a').write('x')\n"
+    source += "signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)\ntime.sleep(0.3)\nvalue = 1\n"
+    (tmp_path / "fragile.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    module = agent.Lazy("fragile")
+    with pytest.raises(KeyboardInterrupt):
+        _ = module.value
+    assert "fragile" in sys.modules
+    assert module.value == 1 and (tmp_path / "fragile.py.runs").read_text() == "x"
