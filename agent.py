@@ -1491,7 +1491,7 @@ class Desktop(Locator):
         """Find a step's target, ask if the step is sensitive, carry it out and log it. Return its status."""
         if self.is_cornered() and self.session.pause("Paused: the pointer is in a corner."):
             raise ToolError("DENIED: the user stopped the batch.")
-        target = None if step.do == "wait" else self.locate(step)
+        target = self.locate(Step("wait") if step.do == "wait" else step)  # A wait has no target, but needs the read.
         self.conceal(step, [target] if target else [one for one in self.elements if "focused" in one.states])
         if step.do.endswith(("click", "drag")) and not (target and (target.name or intent or target.role in FIELDS)):
             raise ToolError("DENIED: give a ref, target or x and y; and for a control with no name, an intent.")

@@ -212,6 +212,12 @@ def test_wait_holds_the_batch_until_text_shows_or_goes(desktop, toolkit):
     assert result.ok and result.refs("Finished"), result
 
 
+def test_a_wait_needs_no_look_before_it(desktop):
+    app, client = desktop.served("gtk3", ["label:Ready"])
+    result = client.act(app, {"do": "wait", "text": "Ready"})
+    assert result.ok and "verified" in result, result
+
+
 @pytest.mark.parametrize("toolkit", TOOLKITS)
 def test_a_batch_goes_into_a_dialog_and_back(desktop, toolkit):
     opens = {"is": "button:Rename", "then": [["dialog", "Keep the old name too?", "Keep", "Cancel"]]}
