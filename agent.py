@@ -485,6 +485,7 @@ BLOCK, LARGEST_EDIT, LARGEST_OUTPUT, MOST_REPLACEMENTS = MEGABYTE // 4, 256 * ME
 SECRET_NAME = r"\.env(rc|\.(?!example|sample|template).*)?|id_(rsa|dsa|ecdsa|ed25519)|\.(ssh|aws|gnupg|kube)[/\\].*"
 SECRET_NAME += r"|(\.git-)?(credentials|secrets?)(\.json|\.ya?ml|\.toml)?"
 SECRET_FILE = re.compile(rf"(?i)([/\\]({SECRET_NAME})|\.(env|pem|key|p12|pfx|netrc|npmrc|pypirc|pgpass))$")
+# Folders that a search does not enter. It is a glob, because rignore would swallow a Ctrl-C inside a callback.
 UNSEARCHED = "!{.git,*.env,*.ENV,.envrc,*.key,[Ss]ecret,[Ss]ecrets,[Cc]redentials,SECRET,SECRETS,CREDENTIALS}"
 CODECS = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}  # By byte order mark; all else is taken as UTF-8.
 LINE_END = re.compile(rb"(?>\r\n?|(?<!\r)\n)")  # Never half of a CRLF.
@@ -534,7 +535,7 @@ def text_blocks(path: Path | str, is_wanted: Callable[[str], bool] = bool) -> It
 
 
 def lines_that_fit(path: str, fits: Callable[[str], bool], first: int = 1) -> Iterator[str]:
-    """Give each line that fits, with its number. A long one is cut to where its shortest fitting start ends."""
+    """Give each line that fits, with its number. Of a long one, give the 500 characters round the end of a match."""
     for block in text_blocks(path, fits):
         for number, line in enumerate(block.split("\n") if fits(block) else [], first):
             if fits(line):
@@ -1092,7 +1093,10 @@ def tidy(parent: Element, view: Box | None = None) -> Counter[tuple[str, str]]:
 
 @lru_cache(maxsize=4)
 def phrases_in(image: bytes, options: str) -> list[Element]:
-    """Read the text of an image that was enlarged twofold. Words that stand close together make one phrase."""
+    """Read the text of an image that was enlarged twofold. Words that stand close together make one phrase.
+
+    Each phrase is its text, its box and its least confidence. The list starts with an empty one, which no word joins.
+    """
     env, phrases = os.environ | {"OMP_THREAD_LIMIT": "1"}, [("", Box(0, 0, 0, 0), 0.0)]
     table = run_program("tesseract", "-", "-", *options.split(), "tsv", input=image, env=env).decode()
     for *sides, confidence, word in re.findall(r"(?m)\t(\d+)\t(\d+)\t(\d+)\t(\d+)\t([\d.]+)\t\|?([^\s|]+)\|?$", table):
@@ -1364,6 +1368,7 @@ class Locator(View):
         named = [e for e in self.elements if plain_name(step.target.split(" > ")[-1]) in (plain_name(e.name), e.ref)]
         named = [one for one in named if " > " not in step.target or "menu" in one.role or not one.handle]
         named = [one for one in named if one.is_pressable() or one.role in FIELDS] or named
+        # A menu on the way to an item is the exception: there the holder is what is meant.
         return [one for one in named if step.target.startswith(" > ") or set(named).isdisjoint(one.walk()[1:])]
 
     def point(self, x: float, y: float) -> Element:
