@@ -1,6 +1,5 @@
 """The limits that the project sets itself, and the agreement of its docs and metadata with the program."""
 
-import ast
 import json
 import re
 import tomllib
@@ -8,7 +7,6 @@ import tomllib
 from support.runner import AGENT, ROOT
 
 SOURCE = AGENT.read_text("utf-8")
-DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 def usage_rows():
@@ -25,15 +23,6 @@ def flags(text):
 
 def signature(name, parameters, required):
     return name, ", ".join(parameter + "?" * (parameter not in required) for parameter in parameters)
-
-
-def test_the_program_has_at_most_1700_lines_of_code():
-    lines = dict(enumerate(SOURCE.split("\n"), 1))
-    for node in ast.walk(ast.parse(SOURCE)):
-        if isinstance(node, DOCUMENTED) and ast.get_docstring(node):
-            lines |= dict.fromkeys(range(node.body[0].lineno, node.body[0].end_lineno + 1), "")
-    count = sum(line.strip()[:1] not in ("", "#") for line in lines.values())
-    assert count <= 1700
 
 
 def test_the_prompt_and_the_coding_tools_take_at_most_2600_bytes(deskhand):

@@ -27,11 +27,10 @@ PATIENCE = 900
 FIX = "The test in test_calc.py fails because of a bug in calc.py. Fix calc.py, then run: python test_calc.py"
 GREET = "Create hello.txt containing the word hello."
 
-# Runs the installing half of start_ollama, which needs the network, and leaves before a server is started or sought.
+# Installs Ollama, which needs the network, without starting or seeking a server.
 INSTALL_ONLY = """
-import sys, agent
-agent.Job = agent.find_backend = lambda *arguments, **options: sys.exit(0)
-agent.start_ollama(print)
+import agent
+agent.private_ollama(print)
 """
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support.server import Raw, call
 
-WIRE = Path(__file__).parent / "wire"
+WIRE = Path(__file__).parents[1] / "wire"
 ANSWERS = {
     "llamacpp-text": "The capital of France is Paris.",
     "ollama-text": "The capital of France is Paris.",

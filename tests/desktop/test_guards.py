@@ -128,10 +128,10 @@ def test_the_outline_of_unsure_text_does_not_dodge_the_guard(monkeypatch, width)
     pixels = cv2.rectangle(numpy.full((100, 400, 3), 255, "uint8"), (70, 20, width, 32), 0)
     words = agent.Element("text", "Delete account", agent.Box(90, 28, 100, 16), states=["unsure"])
     monkeypatch.setattr(agent, "phrases_in", lambda *_: [words])
-    view = agent.View(None)
-    view.elements, view.pixels = [], lambda _: pixels
-    elements = view.sight()
-    assert elements and all("Delete account" in agent.risks(agent.Step("click"), one, elements) for one in elements)
+    elements = agent.elements_in(pixels)
+    snapshot, click = agent.Snapshot(None, tuple(elements)), agent.Step("click")
+    found = [agent.risks(click, element, snapshot, agent.X11.shortcuts) for element in elements]
+    assert elements and all("Delete account" in risks for risks in found)
 
 
 def test_a_control_with_no_name_needs_an_intent_and_is_judged_by_it(desktop):

@@ -78,7 +78,8 @@ def test_text_that_occurs_twice_is_refused_with_both_line_numbers_unless_all_is_
 
 def test_text_that_overlaps_itself_is_not_unique(deskhand):
     path = deskhand.file("a", before := b"x = 0\nx = 0\nx = 0\n")
-    deskhand.do(call("edit_file", path="a", old="x = 0\nx = 0", new="x = 0\ny = 1"))
+    (refusal,) = deskhand.do(call("edit_file", path="a", old="x = 0\nx = 0", new="x = 0\ny = 1"))
+    assert "`old` is at" in refusal and not deskhand.events("result")[0]["ok"]
     assert path.read_bytes() == before
 
 

@@ -46,8 +46,8 @@ def test_a_command_gives_both_streams_and_its_status(deskhand):
 
 
 def test_a_timeout_of_zero_does_not_kill_a_command_at_once(deskhand):
-    (result,) = deskhand.do(call("shell", command="sleep 1", timeout=0))
-    assert "killed" not in result
+    (result,) = deskhand.do(call("shell", command="sleep 1; echo slept", timeout=0))
+    assert result == "slept\n[exit status 0]"
 
 
 def test_no_editor_pager_or_prompt_hangs_the_run(deskhand):

@@ -3,6 +3,7 @@
 import re
 import sys
 import time
+from importlib import import_module
 
 import pytest
 from support.desktop import click, type_in
@@ -185,8 +186,7 @@ def test_ctrl_c_in_the_first_import_of_a_package_lets_that_import_finish(tmp_pat
     source += "signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)\ntime.sleep(0.3)\nvalue = 1\n"
     (tmp_path / "fragile.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
-    module = agent.Lazy("fragile")
-    with pytest.raises(KeyboardInterrupt):
-        _ = module.value
+    with pytest.raises(KeyboardInterrupt), agent.uninterrupted():
+        import_module("fragile")
     assert "fragile" in sys.modules
-    assert module.value == 1 and (tmp_path / "fragile.py.runs").read_text() == "x"
+    assert import_module("fragile").value == 1 and (tmp_path / "fragile.py.runs").read_text() == "x"
