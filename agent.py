@@ -9,6 +9,10 @@
 #     "psutil>=6.0",
 #     "rignore>=0.7.1",
 #     "json5>=0.9",
+#     "python-dotenv>=1.0",
+#     "charset-normalizer>=3.4",
+#     "pillow>=11.0",
+#     "socksio>=1.0",
 #     "mss>=10.2; sys_platform == 'linux'",
 #     "numpy>=1.26",
 #     "opencv-python-headless>=4.10",
@@ -47,37 +51,49 @@ if __name__ == "__main__" and not sys.flags.safe_path:
     del sys.path[0]  # The folder we were dropped into may have its own json.py or openai.py.
 
 import base64
+import codecs
 import difflib
 import fnmatch
 import gc
+import glob
 import hashlib
 import html
+import io
 import json
+import math
 import os
 import re
+import select
+import shlex
 import shutil
 import signal
 import stat
 import subprocess
+import textwrap
 import threading
 import time
-from argparse import ArgumentParser
+import unicodedata
+import warnings
+from argparse import ArgumentParser, ArgumentTypeError
 from bisect import bisect
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent import futures
-from contextlib import ExitStack, closing, contextmanager, redirect_stdout, suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache, partial
+from contextlib import ExitStack, closing, contextmanager, redirect_stderr, redirect_stdout, suppress
+from dataclasses import dataclass, field, fields, replace
+from functools import cache, cached_property, lru_cache, partial
 from importlib import import_module
-from itertools import accumulate, chain, count, islice, pairwise, product
+from itertools import accumulate, chain, count, islice, pairwise, product, takewhile
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, Protocol, TypeVar, cast
+from urllib.parse import quote, urlsplit
 
 if TYPE_CHECKING:  # Libraries are imported where they are needed, so each command pays only for what it uses.
+    import httpx2
     import openai
     from cv2.typing import MatLike as Pixels
     from dbus_fast.aio import MessageBus
+    from PIL import Image
 
 
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
@@ -95,6 +111,7 @@ SCRIPT = Path(__file__).resolve()
 USER_DATA = {"win32": "~/AppData/Local", "darwin": "~/Library/Application Support"}.get(sys.platform, "~/.local/share")
 HOME = Path(os.getenv("AGENT_HOME") or f"{os.getenv('XDG_DATA_HOME') or USER_DATA}/deskhand").expanduser().resolve()
 API_KEY = os.environ.pop("OPENAI_API_KEY", "").strip()  # Taken out, so that no child process inherits it.
+LOOPBACK = re.compile(r"(?i)(https?://)?(localhost|127\.[\d.]+|0\.0\.0\.0|\[::1\])([:/]|$)")
 ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 DONE, FAILED, BAD_USAGE, NO_TERMINAL, INTERRUPTED = 0, 1, 2, 3, 130  # The exit statuses.
@@ -110,6 +127,10 @@ class Stop(BaseException):
         super().__init__(reason)
         self.reason = reason
         self.status = status
+
+
+class Halt(Stop):
+    """The task cannot go on. A conversation can, so there this only leads back to the prompt."""
 
 
 @contextmanager
@@ -160,6 +181,14 @@ def compact_json(value: object) -> str:
 
 # ── Options ──
 
+TEXT, TEXTS, SWITCH = (str, "text in quotes"), (list, 'a list like ["a", "b"]'), (bool, "true or false")
+SETTINGS = {  # What settings.toml may hold.
+    **dict.fromkeys(["base-url", "model", "check", "mcp-config"], TEXT),
+    **dict.fromkeys(["window", "allow"], TEXTS),
+    **dict.fromkeys(["allow-edits", "read-only", "no-desktop", "json"], SWITCH),
+    "max-steps": (int, "a whole number"),
+}
+
 
 @dataclass(frozen=True)
 class Config:
@@ -180,47 +209,107 @@ class Config:
     replay: str | None
     review: str | None
     serve_mcp: bool
+    set: list[list[str]]
+    check: str | None
+    read_only: bool
+    allow_edits: bool
+    runs: bool
+    is_model_typed: bool  # As against being a default, which a resumed run's own model beats.
     context: int  # From AGENT_CONTEXT. With 0, the server says.
     timeout: float  # From AGENT_TIMEOUT: how many seconds a model or an MCP server may stay silent.
+
+
+def some_text(text: str) -> str:
+    """Refuse an empty value, which is most often a variable that was not set."""
+    if not text:
+        raise ArgumentTypeError("it must not be empty")
+    return text
 
 
 def option_parser() -> ArgumentParser:
     """Define the command line."""
     parser = ArgumentParser(description=__doc__.split("\n")[0], allow_abbrev=False)
-    add = parser.add_argument
-    add("task", nargs="*", help="what to do; - reads standard input; with none, a conversation")
-    add("--version", action="version", version=f"deskhand {__version__}")
-    add("--base-url", metavar="URL", help="the server (default: a local one); any key is in OPENAI_API_KEY")
-    add("--model", metavar="NAME", help="the model (default: one that the server has)")
-    add("--yes", action="store_true", help="approve everything but sensitive steps")
-    add("--max-steps", metavar="N", type=int, default=50, help="stop or ask after this many replies (default: 50)")
-    add("--json", action="store_true", help="print the log's events on standard output")
-    add("--no-desktop", action="store_true", help="leave out the desktop tools")
-    add("--mcp-config", metavar="FILE", help="start the MCP servers in this file, without asking")
+    parser.add_argument("task", nargs="*", help="what to do; - reads standard input; with none, a conversation")
+    parser.add_argument("--version", action="version", version=f"deskhand {__version__}")
 
-    repeatable = partial(add, metavar="TEXT", action="append", default=[])
+    value = partial(parser.add_argument, type=some_text)
+    value("--base-url", metavar="URL", help="the server (default: a local one); any key is in OPENAI_API_KEY")
+    value("--model", metavar="NAME", help="the model (default: one that the server has)")
+    value("--check", metavar="COMMAND", help="the task is done only when this command succeeds")
+    value("--max-steps", metavar="N", type=int, default=50, help="stop or ask after this many replies (default: 50)")
+    value("--mcp-config", metavar="FILE", help="start the MCP servers in this file, without asking")
+
+    repeatable = partial(value, metavar="TEXT", action="append", default=[])
     repeatable("--window", help="grant windows whose title or program matches; repeatable")
     repeatable("--allow", help="approve the control of this name, or commands that start so; repeatable")
+    repeatable("--set", nargs=2, metavar=("OLD", "NEW"), type=str, help="with --replay, use NEW for OLD; repeatable")
 
-    command = parser.add_mutually_exclusive_group().add_argument
-    command("--resume", metavar="RUN", help='go on with a run: an id, a log\'s path, or "last"')
-    command("--undo", metavar="RUN", help="restore the files that a run changed")
-    command("--replay", metavar="RUN", help="repeat a run's calls, with no model")
-    command("--review", metavar="RUN", help="write a page that shows a run")
-    command("--serve-mcp", action="store_true", help="serve look and act to another agent")
+    switch = partial(parser.add_argument, action="store_true")
+    switch("--yes", help="approve everything but sensitive steps")
+    switch("--allow-edits", help="approve edits inside the folder, as the answer `a` does")
+    switch("--read-only", help="offer only the tools that observe")
+    switch("--no-desktop", help="leave out the desktop tools")
+    switch("--json", help="print the log's events on standard output")
+
+    commands = parser.add_mutually_exclusive_group()
+    on_run = partial(commands.add_argument, metavar="RUN", type=some_text)
+    on_run("--resume", help='go on with a run: the start of its id, its log\'s path, or "last"')
+    on_run("--undo", help="restore the files that a run changed")
+    on_run("--replay", help="repeat a run's calls, with no model")
+    on_run("--review", help="write a page that shows a run")
+    commands.add_argument("--runs", action="store_true", help="list this folder's runs")
+    commands.add_argument("--serve-mcp", action="store_true", help="serve look and act to another agent")
     return parser
 
 
+def read_settings() -> Json:
+    """Read the person's defaults for the options. Only AGENT_HOME has them, so that no project can set any."""
+    path = HOME / "settings.toml"
+    if not path.is_file():
+        return {}
+    import tomllib
+
+    try:
+        settings = tomllib.loads(path.read_text("utf-8-sig"))
+    except ValueError as error:
+        raise Stop(f"Fix {path}, which must be TOML in UTF-8: {error}", BAD_USAGE) from None
+    for key, value in settings.items():
+        if key not in SETTINGS:
+            why = "`yes` must be given anew for each run" if key == "yes" else f"there is no setting `{key}`"
+            raise Stop(f"Fix {path}: {why}. The settings are {', '.join(SETTINGS)}.", BAD_USAGE)
+        kind, wanted = SETTINGS[key]
+        has_bad_item = isinstance(value, list) and not all(item and isinstance(item, str) for item in value)
+        if type(value) is not kind or value == "" or has_bad_item:
+            raise Stop(f"Fix {path}: `{key}` must be {wanted}.", BAD_USAGE)
+    return {key.replace("-", "_"): value for key, value in settings.items()}
+
+
+def number_in(variable: str, default: float) -> float:
+    """Read a variable that holds a positive number."""
+    text = os.getenv(variable, "").strip()
+    if text and not (re.fullmatch(r"\d+(\.\d+)?", text) and float(text)):
+        raise Stop(f"{variable} is {text!r}. It must be a plain number above 0, with no unit.", BAD_USAGE)
+    return float(text or default)
+
+
 def read_config() -> Config:
-    """Read the command line and the environment."""
+    """Read the options. Flags win over variables, and those over settings."""
     parser = option_parser()
-    parser.set_defaults(base_url=os.getenv("OPENAI_BASE_URL"), model=os.getenv("AGENT_MODEL"))
+    options = parser.parse_intermixed_args()  # Once for what was typed, and for --help whatever the settings hold.
+    has_other_command = options.undo or options.replay or options.review or options.runs or options.serve_mcp
+    if has_other_command and (options.task or options.check):
+        parser.error("a task and --check go only with a new run or --resume. To change a replay, see --set")
+    if options.set and not options.replay:
+        parser.error("--set goes only with --replay")
+    variables = {"base_url": os.getenv("OPENAI_BASE_URL"), "model": os.getenv("AGENT_MODEL")}
+    defaults = read_settings() | {name: value for name, value in variables.items() if value}
+    parser.set_defaults(**defaults, is_model_typed=bool(options.model))
     options = parser.parse_intermixed_args()
     if options.max_steps < 1:
         parser.error("--max-steps must be 1 or more")
     options.task = " ".join(piped_text() if word == "-" else word for word in options.task).strip()
-    options.context = int(os.getenv("AGENT_CONTEXT") or 0)
-    options.timeout = float(os.getenv("AGENT_TIMEOUT") or 600)
+    options.context = int(number_in("AGENT_CONTEXT", 0))
+    options.timeout = number_in("AGENT_TIMEOUT", 600)
     return Config(**vars(options))
 
 
@@ -305,12 +394,21 @@ STYLES = {"title": 1, "quiet": 2, "error": 31, "question": 33, "-": 31, "+": 32,
 INVISIBLE = re.compile(
     "[\0-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff\ud800-\udfff]"
 )
+LIVE_LINES = 5  # Of a running command.
 DOUBLED_ENTER = 0.3  # Seconds within which a second Enter is taken for a slip.
 
 
 def visible(text: str) -> str:
     """Spell out the characters that could steer a terminal, or hide or reorder what a person reads."""
     return INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def cut_to(text: str, columns: int) -> str:
+    """Put text on one line of a terminal, and end it with an ellipsis if it is too wide."""
+    line = visible(text[: columns + 1].replace("\n", " ").expandtabs(4))
+    widths = accumulate(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in line)
+    fitting = bisect(list(widths), columns - 1)
+    return line if fitting >= len(line) else f"{line[: max(0, fitting - 1)]}…"
 
 
 def discard_typed_keys() -> None:
@@ -331,56 +429,86 @@ class Console:
 
     def __init__(self) -> None:
         self.live = os.isatty(2)
-        self.coloured = self.live and not os.getenv("NO_COLOR")
         self.mid_line = False
-        self.eraser = ""  # What removes the status line, if one shows.
+        self.eraser = ""  # What removes the status lines, if any show.
         self.answered_at = 0.0
+
+    @property
+    def columns(self) -> int:
+        """How wide the terminal is. A file or a pipe is as wide as need be."""
+        return (os.get_terminal_size(2).columns or 80) if self.live else 1000
 
     def write(self, text: str, style: str = "") -> None:
         """Add text to the current line."""
         painted = visible(text)
-        if self.coloured and style in STYLES:
+        if self.live and style in STYLES and not os.getenv("NO_COLOR"):
             painted = f"\x1b[{STYLES[style]}m{painted}\x1b[0m"
         print(self.eraser + painted, end="", file=sys.stderr, flush=True)
-        self.mid_line = not text.endswith("\n")
+        self.mid_line = text[-1:] not in ("", "\n")
         self.eraser = ""
 
     def end_line(self) -> None:
-        """End the current line, if one is open."""
-        if self.mid_line:
-            self.write("\n")
+        """End the current line, if one is open, and take away any status."""
+        if self.mid_line or self.eraser:
+            self.write("\n" if self.mid_line else "")
 
     def show(self, text: str, style: str = "") -> None:
-        """Print whole lines. The style "diff" colours each by its first character."""
+        """Print whole lines as they are. The style "diff" colours each by its first character."""
         self.end_line()
         for line in text.split("\n") if text else []:
             self.write(f"{line}\n", line[:1] if style == "diff" else style)
 
-    def status(self, text: str) -> None:
-        """Replace the passing line that tells what we are waiting for."""
-        if self.live and not self.mid_line:
-            self.eraser = f"{'':60}\r"
-            print(f"{visible(text):60.60}", end="\r", file=sys.stderr, flush=True)
+    def wrapped(self, text: str) -> str:
+        """Break our own words at spaces, to fit the terminal."""
+        wrapper = textwrap.TextWrapper(self.columns - 1, subsequent_indent="  ", break_on_hyphens=False)
+        return "\n".join(map(wrapper.fill, text.split("\n"))) if self.live else text
 
-    def wait(self, label: str, work: futures.Future[T], expired: Callable[[float], bool] | None = None) -> T:
-        """Wait for a result with a sign of life, open to Ctrl-C, until `expired(seconds)` says to give up."""
+    def say(self, text: str, style: str = "") -> None:
+        """Print a message of our own."""
+        self.show(self.wrapped(text), style)
+
+    def status(self, text: str, above: Sequence[str] = ()) -> None:
+        """Replace the passing lines that tell what we are waiting for."""
+        if self.live and not self.mid_line:
+            lines = [cut_to(line, self.columns) for line in [*above, text]]
+            print(self.eraser + "\n".join(lines), end="\r", file=sys.stderr, flush=True)
+            self.eraser = f"\x1b[{len(above)}A\x1b[J" if above else " " * (self.columns - 1) + "\r"
+
+    def wait(
+        self,
+        label: str,
+        work: futures.Future[T],
+        expired: Callable[[float], bool] = lambda _: False,
+        detail: Callable[[], str] = str,
+    ) -> T:
+        """Wait for a result, open to Ctrl-C, until `expired(seconds)`. The end of `detail()` shows meanwhile."""
         started = time.monotonic()
         while not futures.wait([work], 0.2).done:
             seconds = time.monotonic() - started
-            self.status(f"{label} {seconds:.0f} s")
-            if expired and expired(seconds):
+            self.status(f"{label} {seconds:.0f} s", detail().splitlines()[-LIVE_LINES:])
+            if expired(seconds):
                 raise TimeoutError(f"{label}: no answer in {seconds:.0f} s")
         return work.result()
 
-    def ask(self, question: str) -> str:
-        """Read one answer. Keys pressed before the question was there to read do not count."""
+    @contextmanager
+    def facing_person(self) -> Iterator[None]:
+        """Send output to the terminal for a while, even if standard error goes to a file."""
+        with ExitStack() as stack:
+            if not self.live:
+                name = "CONOUT$" if WINDOWS else "/dev/tty"
+                stack.enter_context(redirect_stderr(stack.enter_context(open(name, "w", encoding="utf-8"))))
+            yield
+
+    def ask(self, question: str, about: str = "") -> str:
+        """Read one answer. `about` has been shown already. Keys pressed before the question do not count."""
         if not sys.stdin.isatty():
             advice = "Refused: there is no terminal to ask on. See --yes, --allow and --window."
             raise Stop(f"{question}\n{advice}", NO_TERMINAL)
         time.sleep(max(0, self.answered_at + DOUBLED_ENTER - time.monotonic()))
         discard_typed_keys()
-        self.end_line()
-        self.write(f"{question} ", "question")
+        with self.facing_person():
+            self.show("" if self.live else about)
+            self.write(f"{self.wrapped(question)} ", "question")
         answer = sys.stdin.readline()
         if not answer:
             raise Stop("Refused: the input ended at a question.", NO_TERMINAL)
@@ -393,8 +521,10 @@ class Console:
         from prompt_toolkit import PromptSession
         from prompt_toolkit.output import create_output
 
-        editor = PromptSession[str](visible(prompt), output=create_output(sys.stderr), **options)
-        text = editor.prompt(default=text)
+        self.end_line()
+        with self.facing_person():
+            editor = PromptSession[str](visible(prompt), output=create_output(sys.stderr), **options)
+            text = editor.prompt(default=text)
         self.answered_at = time.monotonic()
         return text
 
@@ -412,11 +542,21 @@ console = Console()
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
 
 RESULT_WIDTH = 16_000  # Characters of one result that a model gets, unless its context is small.
+NOTICE_ROOM = 400  # A result may be this much over its limits, for a tool's own notice of a cut.
+WORD_BYTES = b' "' + bytes([*range(65, 91), *range(97, 123), *range(128, 192)])  # About four of these make a token.
 NO_FIELDS: Json = {"type": "object", "properties": {}}
 
 
 class ToolError(Exception):
     """A call failed. The message says what happened and what to try next."""
+
+
+class HeldError(ToolError):
+    """A call was malformed or untimely, and so was not tried."""
+
+
+class RefusedError(ToolError):
+    """The person did not allow a call."""
 
 
 @dataclass
@@ -437,8 +577,13 @@ class Result:
     ok: bool = True
     seen: list[str] = field(default_factory=list)  # What the model learnt from it, for replay to compare.
     pictures: list[str] = field(default_factory=list)
+    stopped: Literal["", "held", "refused", "interrupted"] = ""  # Why it did not run to an end of its own.
     idle: bool = False  # It ran, and changed nothing.
+    status: int | None = None  # A command's exit status.
+    files: dict[str, str] = field(default_factory=dict)  # The digest of each file that the model now knows.
+    broken: str = ""  # What an edit has broken.
     window: str = ""  # The title of the window that it was aimed at.
+    headline: str = ""  # One line that the person sees in place of the text.
 
 
 Revision = Callable[[Json], Json]  # Lets the person change a call's arguments.
@@ -464,6 +609,21 @@ def clip(text: str, width: int, advice: str = "Ask for less at a time") -> str:
     return f"{text[: width // 2]}\n[... cut. {advice} ...]\n{text[-width // 2 :]}"
 
 
+def tokens_in(text: str) -> int:
+    """Count tokens, on the high side: each digit, sign and character beyond ASCII is one."""
+    data = text.encode(errors="replace")
+    return (len(data) + 3 * len(data.translate(None, WORD_BYTES))) // 4
+
+
+def fitted(text: str, room: int, advice: str = "Ask for less at a time", width: int = RESULT_WIDTH) -> str:
+    """Clip a text until it takes at most `room` tokens."""
+    while True:
+        kept = clip(text, width, advice)
+        if width < NOTICE_ROOM or len(kept) <= room or tokens_in(kept) <= room:
+            return kept
+        width = min(width, len(text)) * 7 // 8
+
+
 # ── Tools ──
 
 PLAIN_KEYWORDS = {"type": str, "description": str, "enum": list, "required": list}
@@ -475,6 +635,7 @@ class Tool(NamedTuple):
 
     spec: Json
     propose: Callable[[Json], Action]
+    server: str = ""  # The MCP server that it comes from, if any.
 
 
 def tool(function: Callable[..., Action]) -> Tool:
@@ -489,7 +650,7 @@ def tool(function: Callable[..., Action]) -> Tool:
             return adapter.validate_python({key: value for key, value in arguments.items() if value is not None})
         except ValidationError as error:
             faults = [f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()]
-            raise ToolError(f"Not run: {'; '.join(faults)}. Call {name} again with that fixed.") from None
+            raise HeldError(f"Not run: {'; '.join(faults)}. Call {name} again with that fixed.") from None
 
     description = " ".join(str(function.__doc__).split())
     return Tool(tool_spec(name, description, adapter.json_schema()), propose)
@@ -533,6 +694,8 @@ def schema_behind(schema: Json, root: Any, depth: int) -> Any:
 # ── Stored files and pictures ──
 
 PICTURE_WIDTH = 1280
+IMAGE_FORMATS = ["PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF"]
+LIGHT = 200  # Of 255.
 JPEG_URL = "data:image/jpeg;base64,"
 
 
@@ -547,34 +710,59 @@ def store(path: Path, data: bytes, run_id: str = "") -> None:
     draft = draft_of(path, run_id or new_id())
     try:
         with draft.open("xb") as file:
-            with suppress(FileNotFoundError, PermissionError, AttributeError):  # New, another user's, or on Windows.
-                shutil.copystat(path, draft)
-                shutil.chown(draft, path.stat().st_uid, path.stat().st_gid)
+            can_stand_in = not path.exists() or copy_identity(path, draft)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        if not path.exists() or path.stat().st_nlink == 1:
+        if can_stand_in:
             os.replace(draft, path)
             return
     finally:
         draft.unlink(missing_ok=True)
-    path.write_bytes(data)  # A rename would part it from its other names. The draft has shown that there is room.
+    path.write_bytes(data)  # The draft has shown that there is room.
+
+
+def copy_identity(path: Path, draft: Path) -> bool:
+    """Give a draft a file's mode and owner. Tell whether it can then take its place with nothing lost."""
+    status = path.stat()
+    try:
+        shutil.copystat(path, draft)
+        if sys.platform != "win32":
+            os.chown(draft, status.st_uid, status.st_gid)
+    except PermissionError:
+        return False
+    return status.st_nlink == 1
+
+
+def keep_picture(image: "Image.Image") -> str:
+    """Store a picture at a size that models take, and return its name."""
+    from PIL import Image
+
+    image.thumbnail((PICTURE_WIDTH, 2 * PICTURE_WIDTH), Image.Resampling.BOX)
+    jpeg = io.BytesIO()
+    image.save(jpeg, "JPEG", quality=95)
+    name = digest(jpeg.getvalue())
+    (state_folder("pictures") / name).write_bytes(jpeg.getvalue())
+    return name
 
 
 @uninterrupted()
-def keep_picture(image: "bytes | Pixels") -> str:
-    """Store pixels, or the bytes of an image file, at a size that models take. Return the picture's name."""
-    import cv2
-    import numpy
+def keep_image(data: bytes) -> str:
+    """Store an image file as a viewer would show it: upright, and on a ground against which it can be seen."""
+    from PIL import Image, ImageOps, ImageStat
 
-    pixels = cv2.imdecode(numpy.frombuffer(image, "uint8"), cv2.IMREAD_COLOR) if isinstance(image, bytes) else image
-    if pixels is None:
-        raise ToolError("The image is damaged, or in a format other than PNG, JPEG, WebP or BMP.")
-    scale = min(1, PICTURE_WIDTH / pixels.shape[1], 2 * PICTURE_WIDTH / pixels.shape[0])
-    pixels = cv2.resize(pixels, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
-    data = cv2.imencode(".jpg", pixels)[1].tobytes()
-    (state_folder("pictures") / digest(data)).write_bytes(data)
-    return digest(data)
+    try:
+        image = ImageOps.exif_transpose(Image.open(io.BytesIO(data), formats=IMAGE_FORMATS))
+        if image.mode == "I;16":  # Converting it would cut its values off, where they need scaling.
+            image = image.point(lambda value: value / 256)
+        image = image.convert("RGBA")
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        raise ToolError(f"The image is damaged, huge, or in none of the formats {', '.join(IMAGE_FORMATS)}.") from None
+    opacity = image.getchannel("A")
+    is_light = opacity.getbbox() and ImageStat.Stat(image.convert("L"), opacity).mean[0] > LIGHT
+    ground = Image.new("RGB", image.size, "black" if is_light else "white")
+    ground.paste(image, mask=opacity)
+    return keep_picture(ground)
 
 
 def picture_data(names: list[str]) -> list[str]:
@@ -588,7 +776,12 @@ def picture_data(names: list[str]) -> list[str]:
 LOG_FORMAT = 1
 SHORTEST_KEY = 12  # A shorter API key is a placeholder, like "ollama".
 SHORT_SECRET = 5  # A secret of this length or less is masked only as a whole word.
-STRUCTURE = ("event", "mode", "id", "tool", "do", "folder", "file")  # Fields that are never masked.
+OLD_STOPS = {
+    "held": r"\A(Not run|There is no tool)",
+    "refused": r"\A(DENIED|The user quit|Refused: )|\nRefused: there is no terminal",
+    "interrupted": r"\A(Interrupted|Ended by)|: interrupted\Z",
+}
+STRUCTURE = ("event", "mode", "id", "tool", "do", "folder", "file", "stopped")  # Fields that are never masked.
 
 
 @dataclass(kw_only=True)
@@ -614,6 +807,7 @@ class UserEvent(Event):
     """The person gave a task or a correction."""
 
     text: str
+    correction: bool = False
 
 
 @dataclass
@@ -625,11 +819,25 @@ class ReplyEvent(Event):
     raw: Json  # As the model sent it.
     tokens: dict[str, int]
     seconds: float
+    model: str = ""
+    server: str = ""
+    fault: str = ""  # What made it neither calls nor an answer.
+
+    def is_answer(self) -> bool:
+        """Tell whether the model has spoken to the person."""
+        return bool(self.text) and not self.calls and not self.fault
 
 
 @dataclass
 class NoticeEvent(Event):
     """The loop told the model something."""
+
+    text: str
+
+
+@dataclass
+class DoubtEvent(Event):
+    """The log speaks against an answer that the model has stood by."""
 
     text: str
 
@@ -650,6 +858,22 @@ class ChangeEvent(Event):
     file: str
     before: str
     after: str
+    folders: list[str] = field(default_factory=list)  # Those that must be made for it, innermost first.
+
+
+@dataclass
+class DiskEvent(Event):
+    """Files in the folder were found changed, after commands or other programs had run."""
+
+    files: list[str]
+
+
+@dataclass
+class UndoEvent(Event):
+    """The person took back some changes."""
+
+    files: list[str]
+    since: int | None = None  # With /undo, the index of the first event that has left the conversation.
 
 
 @dataclass
@@ -671,21 +895,28 @@ class StepEvent(Event):
     status: str
 
 
-@dataclass
-class ResultEvent(Event):
-    """A call ended."""
+@dataclass(kw_only=True)
+class Outcome(Event, Result):
+    """A call with its result."""
 
     id: str
     tool: str
     arguments: Json  # As they ran.
     app: str
-    text: str
-    ok: bool
-    seen: list[str]
-    pictures: list[str]
     seconds: float
-    idle: bool = False
-    window: str = ""
+    room: int = RESULT_WIDTH  # The tokens that it was given, which decide where a page ends.
+
+
+class ResultEvent(Outcome):
+    """A call of the model's ended."""
+
+
+class PrereadEvent(Outcome):
+    """Something was read for the model before it asked."""
+
+
+class CheckEvent(Outcome):
+    """The command of --check ran."""
 
 
 @dataclass
@@ -703,16 +934,20 @@ class EndEvent(Event):
     reason: str
     status: int
     summary: Json
+    diff: str = ""  # Of all that the file tools have changed.
 
 
 AnyEvent = TypeVar("AnyEvent", bound=Event)
-EVENT_KINDS = {kind: kind.__name__.removesuffix("Event").lower() for kind in Event.__subclasses__()}
+AnyOutcome = TypeVar("AnyOutcome", bound=Outcome)
+EVENT_KINDS = {
+    kind: kind.__name__.removesuffix("Event").lower() for kind in [*Event.__subclasses__(), *Outcome.__subclasses__()]
+}
 EVENT_TYPES = {name: kind for kind, name in EVENT_KINDS.items()}
 
 
 def from_record(kind: type[T], record: Json) -> T:
     """Build a dataclass from those keys of a record that it has fields for."""
-    names = vars(kind)["__dataclass_fields__"]
+    names = {member.name for member in fields(cast(Any, kind))}
     return kind(**{key: value for key, value in record.items() if key in names})
 
 
@@ -721,17 +956,23 @@ def parse_event(record: Json) -> Event:
     event = from_record(EVENT_TYPES[record["event"]], record)
     if isinstance(event, ReplyEvent):
         event.calls = [from_record(Call, call) for call in record["calls"]]
+    if isinstance(event, Outcome) and not record.keys() >= {"ok", "seen"}:
+        raise KeyError("a result must say how it went")
+    if isinstance(event, StartEvent) and event.id != file_name(event.id):
+        raise ValueError("an id must be fit for the name of a file")
     return event
 
 
-def migrate(events: list[Event]) -> None:
-    """Fill in the fields of results that releases up to 0.2.0 kept only in their text."""
-    titles: dict[str, str] = {}
-    for event in events:
-        if isinstance(event, ResultEvent) and event.tool in ("look", "act") and not event.window:
-            for window_id, title in re.findall(r'(?m)^(w\d+) .*? (".*")$', event.text):
-                titles[window_id] = json.loads(title)
-            event.window = titles.get(str(event.arguments.get("window")), "")
+def migrate(record: Json, titles: dict[str, str]) -> None:
+    """Give a result of 0.1.0 or 0.2.0 the fields that it had only in its text. `titles` gathers those of windows."""
+    if record["event"] != "result" or "stopped" in record:
+        return
+    text = re.sub(r"\AThe user changed the call.*\n", "", record["text"])
+    if not record["ok"]:
+        record["stopped"] = next((why for why, words in OLD_STOPS.items() if re.search(words, text)), "")
+    if record["tool"] in ("look", "act"):
+        titles |= {window: json.loads(title) for window, title in re.findall(r'(?m)^(w\d+) .*? (".*")$', text)}
+        record["window"] = titles.get(str(record["arguments"].get("window")), "")
 
 
 def seconds_since(started: float) -> float:
@@ -755,6 +996,23 @@ def masked(value: Any, secrets: Iterable[str]) -> Any:
     return value
 
 
+def claim(path: Path) -> None:
+    """Become a log's one writer, until this process ends. The lock is a file apart, since a log can be replaced."""
+    lock = at_exit.enter_context((state_folder("locks") / digest(os.fsencode(path))).open("wb"))
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(lock.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            at_exit.callback(os.unlink, lock.name)
+    except (BlockingIOError, PermissionError):
+        raise Stop(f"The run {path.stem} is still going on in another process. Let it end first.") from None
+
+
 class Log:
     """One run, as a JSON Lines file that grows as things happen. All that we tell of a run is a view of it."""
 
@@ -764,15 +1022,16 @@ class Log:
         self.echo = echo
         self.secrets = {API_KEY} if len(API_KEY) >= SHORTEST_KEY else set()
         self.events = list(self.load()) if path.exists() else []
-        migrate(self.events)
 
     def load(self) -> Iterator[Event]:
         """Read the file. A last line that was torn by a kill is left out."""
+        titles: dict[str, str] = {}
         for number, line in enumerate(self.path.read_bytes().splitlines(keepends=True), 1):
             try:
                 record = json.loads(line)
                 if record.get("format", LOG_FORMAT) != LOG_FORMAT:
                     raise Stop(f"{self.path} is of a newer format than {LOG_FORMAT}. Get the latest Deskhand.")
+                migrate(record, titles)
                 yield parse_event(record)
             except (ValueError, TypeError, KeyError, AttributeError):
                 if line.strip() and line.endswith(b"\n"):
@@ -788,6 +1047,14 @@ class Log:
     def of(self, kind: type[AnyEvent]) -> list[AnyEvent]:
         """Pick the events of one kind."""
         return [event for event in self.events if isinstance(event, kind)]
+
+    def conversation(self) -> list[Event]:
+        """Give the events, less those of the turns that /undo has taken back."""
+        gone: set[int] = set()
+        for index, event in enumerate(self.events):
+            if isinstance(event, UndoEvent) and event.since is not None:
+                gone.update(range(event.since, index + 1))
+        return [event for index, event in enumerate(self.events) if index not in gone]
 
     def line(self, event: Event) -> str:
         """Give an event as it is stored."""
@@ -840,6 +1107,9 @@ def lessons(program: str) -> list[str]:
 
 # ── The gate ──
 
+EDITS = "edits inside the folder"  # The scope of the answer `a`, and of --allow-edits.
+REVISION_HELP = {"edit": "change the command or text first", "point": "point at the right control"}
+
 
 class Person(Protocol):
     """Whoever answers the gate's questions: the terminal, or an MCP host by elicitation."""
@@ -852,12 +1122,23 @@ class TerminalPerson:
     """The person at our own terminal."""
 
     def ask(self, action: Action) -> str:
-        """Ask, naming the answers that this action takes."""
-        offers = ["type y" if action.kind == "sensitive" else "Enter yes", "n no"]
+        """Ask, naming the answers that this action takes, and explain them when asked to."""
+        answers = {"type y" if action.kind == "sensitive" else "Enter yes": "allow it", "n no": "refuse it"}
         if action.scope:
-            offers.append("a always")
-        offers += [f"{name[0]} {name}" for name in action.revisions]
-        return console.ask(f"Allow? [{', '.join(offers)}, q quit, or say what to do]")
+            answers["a always"] = f"for the rest of this run, allow {clip(action.scope, 200, 'As above')}"
+        answers |= {f"{name[0]} {name}": REVISION_HELP[name] for name in action.revisions}
+        answers["q quit"] = "end the run"
+        choices = f"Allow? [{', '.join(answers)}, ? help]"
+        if len(choices) > console.columns // 2:
+            keys = [answer if answer == "type y" else answer.split()[0] for answer in answers]
+            choices = f"Allow? [{'/'.join(keys)}/?]"
+        # After a preview the title may have scrolled away.
+        question = f"{action.title}. {choices}" if action.preview else choices
+        while (answer := console.ask(question, about=f"> {action.title}\n{action.preview}".strip())) == "?":
+            lines = [f"{answer}: {meaning}" for answer, meaning in answers.items()]
+            with console.facing_person():
+                console.say("\n".join([*lines, "Anything else refuses it, and tells the model what to do."]))
+        return answer
 
 
 def edit_text(arguments: Json) -> Json:
@@ -874,17 +1155,18 @@ def edit_text(arguments: Json) -> Json:
 class Gate:
     """Decides whether an action may run, logs who decided, and takes the person's corrections."""
 
-    def __init__(self, person: Person, log: Log, *, yes: bool) -> None:
+    def __init__(self, person: Person, log: Log, config: Config) -> None:
         self.person = person
         self.log = log
-        self.yes = yes
+        self.config = config
         self.always: set[str] = set()  # The scopes for which the answer was `a`.
         self.program = ""  # The application being worked on, if any. Corrections become its lessons.
 
     def approve(self, action: Action) -> Revision | None:
         """Return None if the action may run, or the revision that was asked for. Raise if it is refused."""
-        console.show(f"> {action.title}", "title")
-        console.show(action.preview, "diff")
+        if action.kind != "observation":  # That is shown afterwards, with what it found.
+            console.show(f"> {action.title}", "title")
+            console.show(action.preview, "diff")
         approver = self.standing_approval(action)
         if not approver:
             if revision := self.consult(action):
@@ -901,7 +1183,9 @@ class Gate:
             return "--allow"
         if action.scope in self.always:
             return "always"
-        if self.yes and action.kind == "action":
+        if action.scope == EDITS and self.config.allow_edits:
+            return "--allow-edits"
+        if self.config.yes and action.kind == "action":
             return "--yes"
         return ""
 
@@ -915,21 +1199,23 @@ class Gate:
                 return None
             if word == "a" and action.scope:
                 self.always.add(action.scope)
+                console.say(f"Allowed for the rest of this run: {clip(action.scope, 200, 'As above')}", "quiet")
                 return None
             if word in revisions:
                 return revisions[word]
             if word in ("", "a", "e", "p"):
                 continue  # Not on offer here, so the question stands.
-            if word not in ("n", "no"):
-                self.hear(answer)
-            raise ToolError(f"DENIED: the user refused `{action.title}`. Do not try it another way.")
+            if word in ("n", "no"):
+                raise RefusedError(f"DENIED: the user refused `{action.title}`. Do not try it another way.")
+            self.hear(answer)
+            raise RefusedError("DENIED: not run. Do what the user says next.")
 
     def hear(self, answer: str) -> None:
         """Follow what the person typed at a question: quit, or a correction for the model and the lessons."""
         if answer.lower() in ("q", "quit"):
             raise Stop("The user quit.", INTERRUPTED)
         if answer:
-            self.log.write(UserEvent(answer))
+            self.log.write(UserEvent(answer, correction=True))
             add_lesson(self.program, masked(answer, self.log.secrets))
 
     def pause(self, reason: str, status: int = INTERRUPTED) -> str:
@@ -943,42 +1229,52 @@ class Gate:
 
 # ── The one path ──
 
+SHOWN_WIDTH = 500  # Characters of a result that the person sees.
+
 
 class Session:
     """A run's tools, gate and log. The loop, replay and the MCP server all act through `call`, and only so."""
 
-    def __init__(self, config: Config, log: Log, person: Person) -> None:
+    def __init__(
+        self, config: Config, log: Log, person: Person, before_acting: Callable[[], None] = lambda: None
+    ) -> None:
+        self.before_acting = before_acting
         self.config = config
         self.log = log
         self.id = log.start.id
-        self.gate = Gate(person, log, yes=config.yes)
+        self.gate = Gate(person, log, config)
         self.tools: dict[str, Tool] = {}
-        self.width = RESULT_WIDTH
+        self.room = RESULT_WIDTH  # The tokens that the next result may take.
 
     def offer(self, tools: Iterable[Tool]) -> None:
         """Add tools to those that may be called."""
         self.tools |= {offered.spec["name"]: offered for offered in tools}
 
-    def call(self, call: Call, held: str = "") -> Result:
+    def call(self, call: Call, held: str = "") -> ResultEvent:
         """Take a call through checking, the gate, running and logging. One that is `held` only gets that answer."""
         started = time.monotonic()
         self.gate.program = ""
         arguments = json.loads(json.dumps(call.arguments or {}))  # The person may change this copy at the gate.
+        action = None
         try:
-            result = Result(held, ok=False) if held else self.approved_action(call.name, arguments).run()
+            action = self.approved_action(call.name, arguments, held)
+            if action.kind != "observation":
+                self.before_acting()
+            result = action.run()
         except Exception as error:
-            result = Result(describe(error), ok=False)
+            result = failure(error)
         except BaseException as error:  # Ctrl-C or a Stop, which goes on once the call is logged.
-            self.record(call, arguments, Result(describe(error), ok=False), started)
+            result = replace(failure(error), stopped="interrupted" if action else "refused")
+            console.show(clip("\n".join(getattr(error, "__notes__", [])), SHOWN_WIDTH, "--review shows more"), "quiet")
+            self.record(ResultEvent, call, arguments, result, started)
             raise
-        self.record(call, arguments, result, started)
-        console.show(clip(result.text, 500, "--review shows more").rstrip(), "quiet" if result.ok else "error")
-        return result
+        show_result(call, action, result)
+        return self.record(ResultEvent, call, arguments, result, started)
 
-    def approved_action(self, name: str, arguments: Json) -> Action:
+    def approved_action(self, name: str, arguments: Json, held: str) -> Action:
         """Get a call's action past the gate. Any revision by the person is made to `arguments` in place."""
-        if name not in self.tools:
-            raise ToolError(f"There is no tool {name!r}. Use one of: {', '.join(self.tools)}.")
+        if held or name not in self.tools:
+            raise HeldError(held or f"There is no tool {name!r}. Use one of: {', '.join(self.tools)}.")
         while True:
             action = self.tools[name].propose(arguments)
             revise = self.gate.approve(action)
@@ -988,132 +1284,451 @@ class Session:
             arguments.clear()
             arguments.update(revised)
 
-    def record(self, call: Call, arguments: Json, result: Result, started: float) -> None:
-        """Bring a result's text into the form that the model gets, and log it."""
+    def record(self, kind: type[AnyOutcome], call: Call, arguments: Json, result: Result, started: float) -> AnyOutcome:
+        """Log a result, with its text in the form that the model gets."""
+        text = result.text
         if arguments != (call.arguments or {}):
-            result.text = f"The user changed the call to {compact_json(arguments)}\n{result.text}"
-        result.text = clip(result.text, self.width + 400)  # Leaves room for a tool's own notice.
-        seconds = seconds_since(started)
-        self.log.write(ResultEvent(call.id, call.name, arguments, self.gate.program, seconds=seconds, **vars(result)))
+            text = f"The user changed the call to {compact_json(arguments)}\n{text}"
+        text = fitted(text, self.room + NOTICE_ROOM, width=RESULT_WIDTH + NOTICE_ROOM)
+        facts: Json = {"id": call.id, "tool": call.name, "arguments": arguments, "app": self.gate.program}
+        event = kind(**vars(replace(result, text=text)), **facts, seconds=seconds_since(started), room=self.room)
+        self.log.write(event)
+        return event
 
 
-def describe(error: BaseException) -> str:
+def failure(error: BaseException) -> Result:
     """Say why a call ended early, after any notes on how far it had got."""
     reason = str(error) or "Interrupted; it may have partly run."
-    return "\n".join([*getattr(error, "__notes__", []), reason])
+    result = Result("\n".join([*getattr(error, "__notes__", []), reason]).lstrip("\n"), ok=False)
+    if isinstance(error, HeldError):
+        result.stopped = "held"
+    if isinstance(error, RefusedError):
+        result.stopped = "refused"
+    return result
+
+
+def show_result(call: Call, action: Action | None, result: Result) -> None:
+    """Show the person what came of a call. What only observed, and succeeded, takes one line."""
+    if action and action.kind == "observation":
+        console.show(cut_to(f"> {result.headline or action.title}", console.columns), "title")
+    elif not action and result.stopped != "refused":
+        console.show(cut_to(f"> {call.name}", console.columns), "title")
+    if not result.ok:
+        console.show(clip(result.text, SHOWN_WIDTH, "--review shows more").rstrip(), "error")
+    elif action and action.kind != "observation":
+        console.show(clip(result.headline or result.text, SHOWN_WIDTH, "--review shows more").rstrip(), "quiet")
+    console.show(result.broken, "error")
 
 
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
 # 4 Files and shell
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
 
-BLOCK, LARGEST_EDIT, LARGEST_OUTPUT, MOST_REPLACEMENTS = MEGABYTE // 4, 256 * MEGABYTE, 2048 * MEGABYTE, 1000
-SECRET_NAME = r"\.env(rc|\.(?!example|sample|template).*)?|id_(rsa|dsa|ecdsa|ed25519)|\.(ssh|aws|gnupg|kube)[/\\].*"
-SECRET_NAME += r"|(\.git-)?(credentials|secrets?)(\.json|\.ya?ml|\.toml)?"
-SECRET_FILE = re.compile(rf"(?i)([/\\]({SECRET_NAME})|\.(env|pem|key|p12|pfx|netrc|npmrc|pypirc|pgpass))$")
-# Folders that a search does not enter. It is a glob, because rignore would swallow a Ctrl-C inside a callback.
-UNSEARCHED = "!{.git,*.env,*.ENV,.envrc,*.key,[Ss]ecret,[Ss]ecrets,[Cc]redentials,SECRET,SECRETS,CREDENTIALS}"
-CODECS = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}  # By byte order mark; all else is taken as UTF-8.
-LINE_END = re.compile(rb"(?>\r\n?|(?<!\r)\n)")  # Never half of a CRLF.
-SHELL = "cmd.exe" if WINDOWS else shutil.which("bash") or "/bin/sh"
-SHELL_OPERATOR = re.compile(r"[;&|<>`$()\r\n]" + "|[%^]" * WINDOWS)
-# No editor, pager or prompt may start. On Windows a job has a hidden console, on which git would wait.
-BATCH = {"EDITOR": "true", "VISUAL": "true", "GIT_EDITOR": "true", "PAGER": "" if WINDOWS else "cat"}
-BATCH |= {"GIT_TERMINAL_PROMPT": "0", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
+# ── Secrets ──
+
+SECRET_NAME = re.compile(  # Of a file or a folder.
+    r"""(?ix)
+      \.env (rc)? | \.env [._-] (?! example | sample | template ) .*
+    | id_ (rsa | dsa | ecdsa | ed25519) .*
+    | \.? (secrets? | credentials) (\..*)?
+    | \. (git | git-credentials | ssh | aws | gnupg | kube | docker)
+    | .* \. (env | pem | key | p12 | pfx | netrc | npmrc | pypirc | pgpass)
+    """
+)
+KEY_FOLDERS = {".ssh", ".aws", ".gnupg", ".kube"}  # Secret even to somebody who works inside one.
+USER_HOME = Path(os.path.expanduser("~")).resolve()
 
 
-class Job(subprocess.Popen[bytes]):
-    """A child process, away from our terminal. A tag in its environment marks all that it starts, however detached."""
+def is_secret_entry(path: str) -> bool:
+    """Judge one file or folder by its own name and place. This is the one policy for secrets."""
+    folder, name = os.path.split(path)
+    holds_settings = name.startswith(".") or name in ("AppData", "Library")  # Other programs keep their keys there.
+    return bool(SECRET_NAME.fullmatch(name)) or (holds_settings and folder == str(USER_HOME)) or path == str(HOME)
 
-    def __init__(self, command: Any, env: Json, run_id: str = "", **options: Any) -> None:
-        import psutil
 
-        self.tag = f"{run_id}/{new_id()}"
-        self.older = set(psutil.pids())
-        defaults: Json = {"stdin": subprocess.DEVNULL, "creationflags": getattr(subprocess, "CREATE_NO_WINDOW", 0)}
-        super().__init__(command, env=env | {"DESKHAND_JOB": self.tag}, start_new_session=True, **defaults | options)
+def is_secret(path: Path, folder: Path) -> bool:
+    """Tell whether the way from a folder to a path passes any secret. A link is judged by both its names."""
+    for name in (Path(os.path.abspath(path)), path.resolve()):
+        on_the_way = [str(entry) for entry in (name, *name.parents) if not folder.is_relative_to(entry)]
+        if any(map(is_secret_entry, on_the_way)) or KEY_FOLDERS.intersection(name.parts):
+            return True
+    return False
 
-    @staticmethod
-    def tag_of(pid: int) -> str:
-        """Tell which job a process belongs to, if any."""
-        import psutil
 
+# ── From bytes to text ──
+
+BLOCK = MEGABYTE // 4
+LONGEST_LINE = 16 * MEGABYTE
+LARGEST_EDIT = 256 * MEGABYTE
+BYTE_ORDER_MARKS = {
+    b"\xff\xfe\0\0": "utf-32-le",
+    b"\0\0\xfe\xff": "utf-32-be",
+    b"\xff\xfe": "utf-16-le",
+    b"\xfe\xff": "utf-16-be",
+}
+USUAL_ENCODINGS = ["cp1252", "gb18030", "cp932", "latin_1"]  # gb18030 holds GBK, and cp932 Shift-JIS.
+OTHER_ENCODINGS = ["cp949", "cp1251", "big5"]  # In a short sample, these are mistaken for the usual ones.
+AMPLE_SAMPLE = 300
+
+
+def encoding_of(file: IO[bytes]) -> str:
+    """Name a file's encoding, or give "" if it is binary. This is the one way from bytes to text."""
+    block = file.read(BLOCK)
+    for mark, encoding in BYTE_ORDER_MARKS.items():
+        if block.startswith(mark):
+            return encoding
+    if b"\0" in block[:4096]:
+        return ""
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    while block:
+        block += file.readline(LONGEST_LINE)
         try:
-            return psutil.Process(pid).environ().get("DESKHAND_JOB", "")
-        except (psutil.Error, OSError):
-            return ""
-
-    def members(self) -> list[int]:
-        """List the job's living processes."""
-        import psutil
-
-        return [pid for pid in psutil.pids() if pid not in self.older and self.owns(pid)]
-
-    def owns(self, pid: int) -> bool:
-        """Know a living process as the job's by its session, or by its tag if it has left that."""
-        import psutil
-
-        try:
-            if sys.platform != "win32" and os.getsid(pid) == self.pid:  # macOS hides some processes' environment.
-                return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-        except (psutil.Error, OSError):
-            return False
-        return self.tag_of(pid) == self.tag
-
-    def end(self) -> None:
-        """Kill the whole process tree."""
-        for pid in chain([-self.pid], self.members()):  # A negative id names the process group.
-            with suppress(OSError):
-                os.kill(pid, 9)
+            decoder.decode(block, final=len(block) < BLOCK)
+        except UnicodeDecodeError:
+            return legacy_encoding(block)
+        block = file.read(BLOCK)
+    return "utf-8"
 
 
-def text_blocks(path: Path | str, is_wanted: Callable[[str], bool] = bool) -> Iterator[str]:
-    """Read a text file in flat memory, in blocks of whole lines. A small one is first offered to `is_wanted`."""
-    with open(path, "rb", buffering=0) as raw:  # Far cheaper than opening it as text.
-        codec = CODECS.get((head := raw.read(BLOCK))[:2], "utf-8")
-    if b"\0" in head[:4096] and codec == "utf-8":
-        raise ToolError(f"{path} is binary ({os.path.getsize(path):,} bytes). Inspect it with shell.")
-    if len(head) == BLOCK or is_wanted(head.decode(codec, "replace").removeprefix("\ufeff")):
-        with open(path, encoding=codec, errors="replace") as file:
+def legacy_encoding(data: bytes) -> str:
+    """Have the encoding of what is not Unicode named. Lines of plain ASCII would only drown the evidence."""
+    from charset_normalizer import from_bytes
+
+    sample = b"\n".join(line for line in data.split(b"\n") if not line.isascii())
+    choices = USUAL_ENCODINGS + OTHER_ENCODINGS if len(sample) >= AMPLE_SAMPLE else USUAL_ENCODINGS
+    best = from_bytes(sample, cp_isolation=choices, threshold=10).best()
+    return best.encoding if best else ""
+
+
+def encoding_note(encoding: str) -> str:
+    """Name an encoding that was a guess, for a title or a result."""
+    return "" if encoding.startswith("utf") else f" (read as {encoding})"
+
+
+class TextFile:
+    """A file of any size, to be read as text in flat memory."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = path
+        with open(path, "rb", buffering=0) as file:
+            self.head = file.read(BLOCK)
+        with self.open() as whole:
+            self.encoding = encoding_of(whole)
+        if not self.encoding:
+            raise ToolError(f"{path} is binary ({os.path.getsize(path):,} bytes). Inspect it with shell.")
+
+    def open(self) -> IO[bytes]:
+        """Give the bytes from their start. Most files are small, and are read from the disk only once."""
+        return io.BytesIO(self.head) if len(self.head) < BLOCK else open(self.path, "rb")
+
+    def blocks(self) -> Iterator[str]:
+        """Give the text in blocks of whole lines, each without its last line end."""
+        with io.TextIOWrapper(self.open(), self.encoding, errors="replace") as file:
             while block := file.read(BLOCK):
-                yield (block + file.readline(16 * MEGABYTE)).removeprefix("\ufeff").removesuffix("\n")
+                yield (block + file.readline(LONGEST_LINE)).removeprefix("\ufeff").removesuffix("\n")
+
+    def lines(self) -> Iterator[str]:
+        """Give the lines."""
+        for block in self.blocks():
+            yield from block.split("\n")
 
 
-def lines_that_fit(path: str, fits: Callable[[str], bool], first: int = 1) -> Iterator[str]:
-    """Give each line that fits, with its number. Of a long one, give the 500 characters round the end of a match."""
-    for block in text_blocks(path, fits):
-        for number, line in enumerate(block.split("\n") if fits(block) else [], first):
-            if fits(line):
-                start = bisect(range(400, len(line)), 0, key=lambda end: fits(line[:end]))  # noqa: B023
-                yield f"{number}:{line[start : start + 500]}"
-        first += block.count("\n") + 1
+class Edit(NamedTuple):
+    """A range of a text's bytes, and what takes its place."""
+
+    start: int
+    end: int
+    new: bytes
 
 
-def content_of(path: Path) -> bytes | None:
-    """Read a whole file; None means that there is none yet."""
-    if path.exists() and (not path.is_file() or path.stat().st_size > LARGEST_EDIT):
-        raise ToolError(f"{path} is not a regular file of at most {LARGEST_EDIT // MEGABYTE} MB. Use shell.")
-    return path.read_bytes() if path.exists() else None
+def applied(text: bytes, edits: Iterable[Edit], start: int = 0, end: int | None = None) -> bytes:
+    """Give a text, or a range of it, with edits made. They are in order."""
+    view = memoryview(text)
+    parts: list[bytes | memoryview] = []
+    for edit in edits:
+        parts += [view[start : edit.start], edit.new]
+        start = edit.end
+    return b"".join([*parts, view[start:end]])
 
 
-as_text = partial(str, encoding="utf-8-sig", errors="surrogateescape")  # What is not UTF-8 stays recognisable.
+class Source:
+    """A file's content, to be edited. Whatever it is stored in, `text` is UTF-8, which is small and quick."""
+
+    def __init__(self, stored: bytes) -> None:
+        self.stored = stored
+        found = encoding_of(io.BytesIO(stored))
+        self.is_binary = not found
+        self.encoding = found or "utf-8"
+        self.text = stored
+        if self.encoding != "utf-8":
+            self.text = stored.decode(self.encoding, "replace").encode()
+
+    def encoded(self, text: bytes) -> bytes:
+        """Put some UTF-8 in the file's own encoding."""
+        try:
+            return text.decode().encode(self.encoding)
+        except UnicodeEncodeError as error:
+            lacking = error.object[error.start]
+            raise ToolError(
+                f"The file is in {self.encoding}, which has no {lacking!r}. Write it another way."
+            ) from None
+
+    def edited(self, edits: list[Edit]) -> bytes:
+        """Give the bytes to store. They are spliced, since some codes do not survive decoding and encoding."""
+        if self.encoding == "utf-8":
+            return applied(self.text, edits)
+        stored_edits = []
+        position = stored_end = 0
+        for edit in edits:
+            stored_start = stored_end + len(self.encoded(self.text[position : edit.start]))
+            stored_end = stored_start + len(self.encoded(self.text[edit.start : edit.end]))
+            stored_edits.append(Edit(stored_start, stored_end, self.encoded(edit.new)))
+            position = edit.end
+        result = applied(self.stored, stored_edits)
+        if result.decode(self.encoding, "replace").encode() != applied(self.text, edits):
+            raise ToolError(f"The file is not valid {self.encoding} throughout, so an edit could damage it. Use shell.")
+        return result
+
+
+# ── Diffs ──
+
+CONTEXT_LINES = 3
+CONTEXT_BYTES = 1000
+DIFF_LINES = 1000
+DIFF_WIDTH = 2000
+SMALL_GAP = 100 * 100  # difflib's time grows with the product of the two lengths, and worse.
+
+Pair = tuple[int, int]  # The index of a line in the old text, and in the new.
+
+
+def unique_pairs(old: Sequence[Hashable], new: Sequence[Hashable]) -> list[Pair]:
+    """Pair the lines that occur once on each side, and keep the longest series that is in order on both."""
+    in_old, in_new = Counter(old), Counter(new)
+    place = {line: index for index, line in enumerate(new)}
+    ends: list[Pair] = []  # For each length of series, the lowest pair that one can end in.
+    before: dict[Pair, Pair | None] = {}
+    for index, line in enumerate(old):
+        if in_old[line] == in_new[line] == 1:
+            pair = index, place[line]
+            length = bisect(ends, pair[1], key=lambda end: end[1])
+            before[pair] = ends[length - 1] if length else None
+            ends[length : length + 1] = [pair]
+    series = ends[-1:]
+    while series and (earlier := before[series[-1]]):
+        series.append(earlier)
+    return series[::-1]
+
+
+def gap_pairs(old: Sequence[Hashable], new: Sequence[Hashable]) -> list[Pair]:
+    """Pair the equal lines between two unique ones: well if they are few, and else from each end."""
+    if len(old) * len(new) <= SMALL_GAP:
+        blocks = difflib.SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks()
+        return [(block.a + step, block.b + step) for block in blocks for step in range(block.size)]
+    shorter = min(len(old), len(new))
+    tail = next((step for step in range(shorter) if old[-1 - step] != new[-1 - step]), shorter)
+    front = [(index, index) for index in range(shorter - tail) if old[index] == new[index]]
+    return front + [(len(old) - step, len(new) - step) for step in range(tail, 0, -1)]
+
+
+def equal_lines(old: Sequence[Hashable], new: Sequence[Hashable]) -> list[Pair]:
+    """Pair the lines that stay, in about linear time. A last pair marks the end of both texts."""
+    pairs = []
+    for (old_mark, new_mark), anchor in pairwise([(-1, -1), *unique_pairs(old, new), (len(old), len(new))]):
+        old_gap, new_gap = old[old_mark + 1 : anchor[0]], new[new_mark + 1 : anchor[1]]
+        if old_gap and new_gap:
+            pairs += [(old_mark + 1 + left, new_mark + 1 + right) for left, right in gap_pairs(old_gap, new_gap)]
+        pairs.append(anchor)
+    return pairs
+
+
+def diff_lines(text: bytes) -> list[str]:
+    """Split UTF-8 into lines, so that a missing last line end shows as a line of its own."""
+    *lines, rest = re.split(r"\r?\n" if b"\n" in text else "\r", text.decode("utf-8-sig", "replace"))
+    return [*lines, rest, "[no newline at the end]"] if rest else lines
+
+
+def changed_rows(removed: list[str], added: list[str]) -> list[str]:
+    """Mark the lines of one change. A long line that is replaced by another is shown from where they part."""
+    for index, (old, new) in enumerate(zip(removed, added)):
+        if len(new) > DIFF_WIDTH:
+            same = max(0, len(os.path.commonprefix([old, new])) - 60)
+            removed[index], added[index] = f"…{old[same:]}", f"…{new[same:]}"
+    return [f"-{line}" for line in removed] + [f"+{line}" for line in added]
 
 
 def diff(before: bytes, after: bytes, first_line: int = 1) -> str:
     """Show a change as a unified diff, with each hunk headed by its line number."""
-    marked = (re.sub(r"(?<=[^\n])\Z", "\n[no newline at the end]\n", as_text(side)) for side in (before, after))
-    sides = [re.split(r"\r?\n", text)[:-1] for text in marked]
-    lines = "\n".join(islice(difflib.unified_diff(sides[0], sides[1], lineterm=""), 2, None))
-    return re.sub(r"(?m)^@@ -(\d+).*", lambda hunk: f"@@ line {max(1, int(hunk[1])) + first_line - 1}", lines)
+    old, new = diff_lines(before), diff_lines(after)
+    rows: list[str] = []
+    shown = 0  # The old lines before this one have been shown, or passed over.
+    for (old_mark, new_mark), (old_end, new_end) in pairwise([(-1, -1), *equal_lines(old, new)]):
+        changed = changed_rows(old[old_mark + 1 : old_end], new[new_mark + 1 : new_end])
+        if not changed:
+            continue
+        lead = max(shown, old_mark + 1 - CONTEXT_LINES)
+        if not rows or lead > shown + CONTEXT_LINES:
+            rows += [f" {line}" for line in old[shown : shown + CONTEXT_LINES] if rows]
+            rows.append(f"@@ line {first_line + lead}")
+            shown = lead
+        rows += [f" {line}" for line in old[shown : old_mark + 1]] + changed
+        shown = old_end
+    rows += [f" {line}" for line in old[shown : shown + CONTEXT_LINES] if rows]
+    return "\n".join(rows)
 
 
-def with_endings(new: bytes, old: bytes, last: bytes) -> bytes:
-    """Give each line of `new` the ending of the line of `old` that it stands for; `last` ends the last of those."""
-    endings, lines = [*LINE_END.findall(old), last], re.split(rb"\r?\n", new)
-    for _, origin, _, start, end in difflib.SequenceMatcher(None, LINE_END.split(old), lines).get_opcodes():
-        for index in range(start, min(end, len(lines) - 1)):
-            lines[index] += endings[min(origin + index - start, len(endings) - 1)]
-    return b"".join(lines)
+def shortened(text: str) -> str:
+    """Cut a diff down to what a person can look over, and say what is left out."""
+    rows = text.split("\n")
+    kept = [
+        row if len(row) <= DIFF_WIDTH else f"{row[:DIFF_WIDTH]} [and {len(row) - DIFF_WIDTH:,} more characters]"
+        for row in rows[:DIFF_LINES]
+    ]
+    if signs := Counter(row[:1] for row in rows[DIFF_LINES:]):
+        kept.append(f"@@ and {signs['+']:,} more lines added, {signs['-']:,} removed")
+    return "\n".join(kept)
+
+
+class Hunk(NamedTuple):
+    """Some edits with the lines round them, as they were and will be."""
+
+    line: int
+    before: bytes
+    after: bytes
+
+
+def newline_of(text: bytes) -> bytes:
+    """Tell by which byte a text's lines are counted."""
+    return b"\r" if b"\n" not in text and b"\r" in text else b"\n"
+
+
+def hunks_of(text: bytes, edits: list[Edit]) -> Iterator[Hunk]:
+    """Group edits that lie close together, so that only their own part of a large text is compared."""
+    newline = newline_of(text)
+    groups: list[tuple[int, int, list[Edit]]] = []
+    for edit in edits:
+        above = text[max(0, edit.start - CONTEXT_BYTES) : edit.start].split(newline)[-CONTEXT_LINES - 1 :]
+        below = text[edit.end : edit.end + CONTEXT_BYTES].split(newline)[: CONTEXT_LINES + 1]
+        start, end = edit.start - len(newline.join(above)), edit.end + len(newline.join(below)) + 1
+        members = [edit]
+        if groups and start <= groups[-1][1]:
+            start, _, earlier = groups.pop()
+            members = earlier + members
+        groups.append((start, end, members))
+    lines = line_numbers(text, [start for start, _, _ in groups])
+    for line, (start, end, members) in zip(lines, groups):
+        yield Hunk(line, text[start:end], applied(text, members, start, end))
+
+
+def line_numbers(text: bytes, positions: list[int]) -> list[int]:
+    """Tell on which line each of some rising positions is."""
+    newline = newline_of(text)
+    steps = (text.count(newline, start, end) for start, end in pairwise([0, *positions]))
+    return [1 + above for above in accumulate(steps)]
+
+
+# ── Editing ──
+
+MOST_REPLACEMENTS = 1000
+LINE_END = re.compile(rb"(?>\r\n?|(?<!\r)\n)")  # Never half of a CRLF.
+ANY_SPACE = rb"(?: |\xc2\xa0|\xe2\x80\xaf)"  # Plain, no-break or narrow no-break.
+PLACEHOLDER = re.compile(  # A comment that stands for text which a model did not care to repeat.
+    r"""(?ix) ^ \s* (\# | // | /\* | <!-- | -- | ; | \{/\* | \[ | \( | \.\.\. | … )
+        (?= .* (\.\.\. | … | unchanged | omitted | as\ before | same | goes\ here ) )
+        .* ( \b (rest | remain\w* | existing | unchanged | omitted | previous | original | other) \b | 省略 | 不变 )
+    """
+)
+LEAST_LOST = 3  # A placeholder is believed to stand for the lines that go, if they are this many.
+
+
+def ending_at(text: bytes, position: int) -> bytes:
+    """Tell what ends the line at a position; or if nothing does, the line before."""
+    newline = newline_of(text)
+    end = text.find(newline, position)
+    if end < 0:
+        end = text.rfind(newline)
+    return b"\r\n" if text[end - 1 : end + 1] == b"\r\n" else newline
+
+
+def with_endings(new: bytes, old: bytes, found: bytes, last: bytes) -> bytes:
+    """Fit `new` to the file: a line that `old` had too keeps its bytes as `found`, and each gets the ending there."""
+    found_lines = LINE_END.split(found)
+    endings = [*LINE_END.findall(found), last]
+    lines = re.split(rb"\r?\n", new)
+    kept = {new_index: old_index for old_index, new_index in equal_lines(LINE_END.split(old), lines)}
+    parts = []
+    origin = -1
+    for index, line in enumerate(lines):
+        origin = kept.get(index, min(origin + 1, len(endings) - 1))
+        parts += [found_lines[origin] if index in kept else line, endings[origin]]
+    return b"".join(parts[:-1])
+
+
+def pattern_for(old: bytes, text: bytes) -> re.Pattern[bytes]:
+    """Match `old` whatever ends its lines. If it is not there so, also bridge spaces that nobody can see."""
+    lines = LINE_END.split(old)
+    exact = re.compile(LINE_END.pattern.join(map(re.escape, lines)))
+    if exact.search(text):
+        return exact
+    trimmed = [line.rstrip(b" \t") for line in lines[:-1]] + lines[-1:]
+    loose = [ANY_SPACE.join(map(re.escape, re.split(ANY_SPACE, line))) for line in trimmed]
+    line_end = rb"(?<![ \t])[ \t]*+" + LINE_END.pattern
+    return re.compile(line_end.join(loose))
+
+
+def not_found(old: bytes, text: bytes) -> ToolError:
+    """Explain a miss by the first line of `old` that the file lacks, and the lines most like it."""
+    lines = [line[:300] for line in diff_lines(text[:MEGABYTE])]
+    wanted = [line for line in diff_lines(old + b"\n") if line.strip()] or [""]
+    missing = next((line for line in wanted if line.encode() not in text), wanted[0])[:300]
+    near = difflib.get_close_matches(missing, dict.fromkeys(lines), 3, 0.4) or lines[:10]
+    unusual = sorted({char for line in near for char in line if not char.isascii() and not char.isalnum()} - {*missing})
+    advice = f" Mind the characters {''.join(unusual)!a}." if unusual else ""
+    return ToolError("\n".join([f"`old` is not in the file.{advice} Copy it exactly from these lines:", *near]))
+
+
+def not_unique(text: bytes, starts: list[int]) -> ToolError:
+    """Show the lines that `old` is on. A small model that is told of `all` here takes it, rightly or not."""
+    newline = newline_of(text)
+    rows = {}
+    for number, start in zip(line_numbers(text, starts), starts):
+        left = text[max(0, start - 100) : start].rpartition(newline)[2]
+        right = text[start : start + 100].partition(newline)[0]
+        rows[number] = f"line {number}: {(left + right).decode(errors='replace').rstrip()}"
+    advice = f"`old` is at several places, on lines {list(rows)}. Send as `old` the whole line that you mean, or more:"
+    return ToolError("\n".join([advice, *rows.values()]))
+
+
+def replacements(old: bytes, new: bytes, text: bytes, *, everywhere: bool) -> list[Edit]:
+    """Work out the edits that replace `old` in a text."""
+    pattern = pattern_for(old, text)
+    matches = list(islice(pattern.finditer(text), MOST_REPLACEMENTS))
+    if not matches:
+        raise not_found(old, text)
+    if not everywhere and (second := pattern.search(text, matches[0].start() + 1)):  # It may overlap the first.
+        raise not_unique(text, sorted({second.start(), *(match.start() for match in matches[:10])}))
+    if len(matches) == MOST_REPLACEMENTS:
+        raise ToolError(f"`old` occurs {MOST_REPLACEMENTS} times or more, which is too many for one edit. Use shell.")
+    return [Edit(*match.span(), with_endings(new, old, match[0], ending_at(text, match.end()))) for match in matches]
+
+
+def in_style_of(text: bytes, content: str) -> bytes:
+    """Give new content a text's line ending, if that is CRLF."""
+    if re.match(b".*\r\n", text) and "\r" not in content:
+        content = content.replace("\n", "\r\n")
+    return content.removeprefix("\ufeff").encode() if text.startswith(codecs.BOM_UTF8) else content.encode()
+
+
+def overwriting(content: str, text: bytes) -> list[Edit]:
+    """Work out the edit that replaces all of a text but its byte order mark."""
+    start = len(codecs.BOM_UTF8) if text.startswith(codecs.BOM_UTF8) else 0
+    return [Edit(start, len(text), in_style_of(text, content))]
+
+
+def appending(content: str, text: bytes) -> list[Edit]:
+    """Work out the edit that adds whole lines to the end of a text."""
+    if text not in (b"", codecs.BOM_UTF8) and not text.endswith((b"\n", b"\r")) and not content.startswith("\n"):
+        content = "\n" + content
+    return [Edit(len(text), len(text), in_style_of(text, content.removesuffix("\n") + "\n"))]
 
 
 def indents(text: bytes) -> set[str]:
@@ -1121,174 +1736,870 @@ def indents(text: bytes) -> set[str]:
     return {"tabs" if tab else "spaces" for tab in re.findall(rb"(?<![^\r\n])(?:(\t)|  )", text[:MEGABYTE])}
 
 
-def replaced(old: bytes, new: bytes, text: bytes, *, everywhere: bool) -> tuple[bytes, str]:
-    """Replace `old` in a text, whatever the line endings; return the new text and the diff."""
-    pattern = re.compile(LINE_END.pattern.join(map(re.escape, LINE_END.split(old))))
-    starts = [match.start() for match in islice(pattern.finditer(text), MOST_REPLACEMENTS)]
-    newline, hunks = b"\r" if b"\n" not in text and b"\r" in text else b"\n", list[str]()
-    numbers = [above + 1 for above in accumulate(text.count(newline, *span) for span in pairwise([0, *starts]))]
-    if not starts:
-        near = b"\n".join(difflib.get_close_matches(old.strip().split(b"\n")[0], text[:MEGABYTE].splitlines(), 3, 0.4))
-        raise ToolError(f"`old` is not in the file. Copy it from these lines:\n{as_text(near or text[:500])}")
-    if len(starts) == MOST_REPLACEMENTS if everywhere else pattern.search(text, starts[0] + 1):
-        raise ToolError(f"`old` is at lines {numbers[:20]}. Add nearby text, or set `all` (under {MOST_REPLACEMENTS}).")
-
-    def substitute(match: re.Match[bytes]) -> bytes:
-        start, end = text.rfind(newline, 0, match.start()) + 1, text.find(newline, match.end()) + 1 or len(text)
-        fresh = with_endings(new, match[0], LINE_END.findall(b"\n" + text[max(0, start - 2) : end])[-1])
-        before, after = text[start:end], text[start : match.start()] + fresh + text[match.end() : end]
-        if indents(after) and indents(after) - (usual := indents(before) or indents(text)) and usual:
-            raise ToolError(f"The file indents with {usual.pop()}, and so must `new`. It has:\n{as_text(before)}")
-        hunks.append(diff(before.replace(newline, b"\n"), after.replace(newline, b"\n"), numbers[len(hunks)]))
-        return fresh
-
-    return pattern.sub(substitute, text), "\n".join(hunks)
+def check_indents(text: bytes, hunks: list[Hunk]) -> None:
+    """Refuse an edit that would mix tabs and spaces, unless the change of indent is all that it is for."""
+    usual = indents(text)
+    for hunk in hunks:
+        is_only_spacing = hunk.before.split() == hunk.after.split()
+        if len(usual) == 1 and indents(hunk.after) - usual and not is_only_spacing:
+            lines = hunk.before.decode(errors="replace")
+            raise ToolError(f"The file indents with {usual.pop()}, and so must `new`. It has:\n{lines}")
 
 
-class Workspace:
-    """The coding tools. Their docstrings are what the model reads."""
+def check_placeholders(preview: str) -> None:
+    """Refuse a change that swaps lines for a comment which says that they are still there."""
+    rows = preview.split("\n")
+    lost = sum(row.startswith("-") for row in rows)
+    for row in rows:
+        if lost >= LEAST_LOST and row.startswith("+") and PLACEHOLDER.match(row[1:200]):
+            advice = "Send the text in full, or change only a part with edit_file."
+            raise ToolError(f"Not written: {row[1:200].strip()!r} would take the place of real lines. {advice}")
 
-    def __init__(self, session: Session) -> None:
-        self.session, self.folder, self.environment = session, Path.cwd().resolve(), os.environ | BATCH
-        self.output_prefix = f"{state_folder('output') / session.id}-shell-"
 
-    def name(self, path: Path) -> str:
+# ── What an edit has broken ──
+
+DEFINITION = re.compile(rb"(?m)\b(?:def|class|function|func|fn)[ \t]+(\w+)|^(?:export )?(?:const )?(\w+) *=(?!=)")
+
+
+def syntax_fault(path: Path, text: bytes) -> str:
+    """Say what is wrong with a small Python, JSON or TOML file, if anything is. Nothing in it is run."""
+    import ast
+
+    import tomllib
+
+    parsers: dict[str, Callable[[str], object]] = {".py": ast.parse, ".json": json.loads, ".toml": tomllib.loads}
+    parse = parsers.get(path.suffix.lower())
+    if not parse or not text.strip() or len(text) > MEGABYTE:
+        return ""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            parse(text.decode("utf-8-sig"))
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        return str(error).replace("<unknown>, ", "")
+    return ""
+
+
+def names_defined(text: bytes) -> set[str]:
+    """List the functions, classes and top-level values that some source code seems to define."""
+    return {(function or value).decode() for function, value in DEFINITION.findall(text[:MEGABYTE])}
+
+
+# ── Versions of files ──
+
+
+def content_of(path: Path) -> bytes | None:
+    """Read a whole file. None means that there is none."""
+    if not path.exists():
+        return None
+    if not path.is_file() or path.stat().st_size > LARGEST_EDIT:
+        raise ToolError(f"{path} is not a regular file of at most {LARGEST_EDIT // MEGABYTE} MB. Use shell.")
+    return path.read_bytes()
+
+
+def file_digest(path: Path) -> str:
+    """Name a file's content in flat memory, if it is one that could be edited."""
+    if not path.is_file() or path.stat().st_size > LARGEST_EDIT:
+        return ""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def saved_copy(version: str) -> bytes | None:
+    """Fetch an earlier content by its digest, and by nothing else. No digest stands for no file."""
+    if not version:
+        return None
+    content = content_of(HOME / "undo" / file_name(version))
+    if digest(content) != version:
+        raise ToolError("its saved copy is missing or damaged")
+    return content
+
+
+def replace_file(log: Log, path: Path, before: bytes | None, after: bytes | None) -> ChangeEvent:
+    """Change, make or remove a file that still holds `before`, once that is saved and the change is logged."""
+    saved = digest(before)
+    if before is not None:
+        path.open("r+b").close()  # A rename would get past a read-only file. This does not.
+        store(state_folder("undo") / saved, before)
+    new_folders = [str(folder) for folder in path.parents if not folder.exists()]
+    change = ChangeEvent(str(path), saved, digest(after), new_folders)
+    log.write(change)
+    if content_of(path) != before:
+        raise ToolError(f"{path} has changed since the preview, so it was left alone. Read it again.")
+    if after is None:
+        path.unlink()
+    else:
+        store(path, after, log.start.id)
+    return change
+
+
+# ── Walking a folder ──
+
+MOST_SURVEYED = 500_000
+
+
+def repository_of(folder: Path) -> Path | None:
+    """Find the root of the git repository that a folder is in."""
+    return next((root for root in (folder, *folder.parents) if (root / ".git").exists()), None)
+
+
+def is_utf8(path: str) -> bool:
+    """Tell whether a path's bytes are valid UTF-8."""
+    return not re.search("[\udc80-\udcff]", path)
+
+
+def unignored(root: Path, depth: int | None) -> Iterator[str]:
+    """Give all under a folder that git does not ignore. rignore cannot give a name that is not UTF-8, so that is ""."""
+    import rignore
+
+    unentered = ["!.git", "!__pycache__"]
+    if root == USER_HOME:  # Its secret folders hold much of the disk.
+        unentered += [f"!/{glob.escape(name)}" for name in os.listdir(root) if is_secret_entry(str(root / name))]
+    cwd = os.getcwd()
+    in_repository = bool(repository_of(root))  # Ignore files above a folder count only within its repository.
+    entries = rignore.walk(
+        root.relative_to(cwd) if root.is_relative_to(cwd) else root,  # The working folder's own name may be any.
+        ignore_hidden=False,
+        require_git=in_repository,
+        read_parents_ignores=in_repository,
+        overrides=unentered,
+        max_depth=depth,
+    )
+    while True:
+        try:
+            for path in entries:
+                yield os.path.join(cwd, path) if path.name else cwd
+        except ValueError:
+            yield ""
+        except OSError:
+            continue  # The walk goes on past a folder that cannot be read.
+        else:
+            return
+
+
+def walk(root: Path, depth: int | None = None) -> Iterator[str]:
+    """Give a folder and all that git does not ignore in it, each folder before its content. No link is followed."""
+    has_odd_names = False
+    for path in unignored(root, depth):
+        if path:
+            yield path
+        has_odd_names |= not path
+    if has_odd_names and not depth:
+        folders = [path for path in unignored(root, depth) if os.path.isdir(path) and not os.path.islink(path)]
+        odd = [entry for folder in folders for entry in Path(folder).glob("*") if not is_utf8(entry.name)]
+        for entry in odd if folders else [root]:
+            yield str(entry)
+            yield from [] if entry.is_symlink() else map(str, sorted(entry.rglob("*")))
+
+
+def open_files(root: Path, depth: int | None = None) -> Iterator[str]:
+    """Give the regular files under a folder that are neither ignored nor secret. `root` itself may be either."""
+    if root.is_file():
+        yield str(root)
+        return
+    secret_folder = "\0"
+    for path in walk(root, depth):
+        if path.startswith(secret_folder) or path == str(root):
+            continue
+        if is_secret_entry(path):
+            secret_folder = path + os.sep
+        elif is_regular(path):  # A link leads either outside, or to what is reached by its own name.
+            yield path
+
+
+def is_regular(path: str) -> bool:
+    """Tell whether a path is a plain file, and no link to one."""
+    try:
+        return stat.S_ISREG(os.lstat(path).st_mode)
+    except OSError:
+        return False
+
+
+def mark_of(path: str | Path) -> int | None:
+    """Give a number that changes whenever a file does. A folder has none, nor has what is not there."""
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return None
+    return None if stat.S_ISDIR(status.st_mode) else hash((status.st_mtime_ns, status.st_ctime_ns, status.st_size))
+
+
+def survey(folder: Path) -> dict[str, int | None]:
+    """Mark all in a folder, but for our own state."""
+    own = os.path.join(HOME, "")
+    return {path: mark_of(path) for path in islice(walk(folder), MOST_SURVEYED) if not path.startswith(own)}
+
+
+class Watch:
+    """Finds on the disk which files in the folder have changed by other means than the file tools."""
+
+    def __init__(self, log: Log) -> None:
+        self.log = log
+        self.folder = Path.cwd().resolve()
+        self.stock: futures.Future[dict[str, int | None]] | None = None
+        self.has_acted = False
+        self.own: dict[str, list[int | None]] = {}  # Each file's marks before and after each change of the tools'.
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Watch for the length of a block. Stock is taken in the background, while the model thinks."""
+        stock = self.stock = threads.submit(survey, self.folder)
+        self.has_acted = False
+        self.own = {}
+        try:
+            yield
+        finally:
+            if self.has_acted and (changed := self.changes(stock.result(), survey(self.folder))):
+                self.log.write(DiskEvent(changed))
+
+    def ready(self) -> None:
+        """Wait until stock is taken, since something is about to run."""
+        if self.stock and not self.has_acted:
+            console.wait("listing the folder", self.stock)
+            self.has_acted = True
+
+    @contextmanager
+    def own_change(self, path: Path) -> Iterator[None]:
+        """Let a file tool change a file, which the log tells of already."""
+        before = mark_of(path)
+        try:
+            yield
+        finally:
+            self.own.setdefault(str(path), []).extend([before, mark_of(path)])
+
+    def changes(self, before: dict[str, int | None], after: dict[str, int | None]) -> list[str]:
+        """List the files that changed at some time when no file tool was at them."""
+        changed = []
+        for path in {path for path, _ in before.items() ^ after.items()}:
+            marks = [before.get(path), *self.own.get(path, []), after.get(path)]
+            if marks[0::2] != marks[1::2]:
+                changed.append(path)
+        return sorted(changed)
+
+
+# ── The file tools ──
+
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
+INSTRUCTION_NAMES = ("agents.md", "claude.md")  # The first that a folder has counts.
+MATCH_WIDTH = 500
+SHOWN_AFTER_EDIT = 1200  # Characters of the new lines that an edit's result shows.
+MOST_CHECKED = 2000  # Files that are searched for a name which an edit has removed.
+
+
+def display_name(path: str | Path, folder: str | Path) -> str:
+    """Give a resolved path as a person in some folder would say it."""
+    return f"{path}{os.sep}".removeprefix(os.path.join(folder, ""))[:-1] or "."
+
+
+def instruction_files(folder: Path) -> list[Path]:
+    """List each AGENTS.md from the repository's root down to a folder, and CLAUDE.md where there is none."""
+    root = repository_of(folder) or folder
+    files = []
+    for level in reversed([folder, *folder.parents]):
+        if level.is_relative_to(root):
+            named = {path.name.lower(): path for path in level.glob("*.[Mm][Dd]")}
+            files += [named[name] for name in INSTRUCTION_NAMES if name in named][:1]
+    return files
+
+
+def line_matcher(pattern: str) -> Callable[[str], bool]:
+    """Compile a pattern with ripgrep's own engine, which takes linear time and which pydantic brings."""
+    from pydantic_core import SchemaError, SchemaValidator, core_schema
+
+    counts_or_escapes = r"\\[pPxub]\{.*?\}|\\.|\{[\d,]+\}"  # Any other { is meant as itself, and must be escaped.
+    escaped = re.sub(rf"({counts_or_escapes})|\{{", lambda match: match[1] or r"\{", pattern)
+    try:
+        return SchemaValidator(core_schema.str_schema(pattern=f"(?mR){escaped}")).isinstance_python
+    except SchemaError as error:
+        fault = str(error).rpartition("error: ")[2]
+        raise ToolError(f"Bad pattern: {fault}. Put a backslash before a sign that is meant as itself.") from None
+
+
+def name_matcher(pattern: str) -> Callable[[str], bool]:
+    """Compile a glob such as src/*.{js,ts}, which may fit at any depth. One that starts with ! leaves out."""
+    plain = pattern.removeprefix("!").removeprefix("./").removeprefix("/").replace("**/", "*")
+    regex = fnmatch.translate(f"*/{plain or '*'}")
+    fits = re.compile(re.sub(r"\\{(.*?)\\}", lambda braces: f"({braces[1].replace(',', '|')})", regex)).match
+    return lambda path: bool(fits(f"/{path}".replace(os.sep, "/"))) != pattern.startswith("!")
+
+
+def around_match(line: str, fits: Callable[[str], bool]) -> str:
+    """Cut a long line down to the part round the end of its first match."""
+    start = bisect(range(MATCH_WIDTH - 100, len(line)), 0, key=lambda end: fits(line[:end]))
+    return line[start : start + MATCH_WIDTH]
+
+
+def matching_lines(file: TextFile, fits: Callable[[str], bool]) -> Iterator[str]:
+    """Give each line that fits, with its number."""
+    first = 1
+    for block in file.blocks():
+        if fits(block):
+            numbered = enumerate(block.split("\n"), first)
+            yield from (f"{number}:{around_match(line, fits)}" for number, line in numbered if fits(line))
+        first += block.count("\n") + 1
+
+
+def page(lines: Iterable[str], room: int) -> tuple[list[str], bool]:
+    """Take lines until `room` tokens or a result's width are used up. Tell too whether any are left."""
+    taken: list[str] = []
+    tokens = width = 0
+    for whole in lines:
+        line = fitted(whole, room, "This line is too long: see the rest with shell")
+        tokens += tokens_in(line) + 1
+        width += len(line) + 1
+        if taken and (tokens > room or width > RESULT_WIDTH):
+            return taken, True
+        taken.append(line)
+    return taken, False
+
+
+class Files:
+    """The file tools. The docstrings of read_file, search, edit_file and write_file are what the model reads."""
+
+    def __init__(self, session: Session, watch: Watch) -> None:
+        self.session = session
+        self.watch = watch
+        self.folder = watch.folder
+
+    def name(self, path: str | Path) -> str:
         """Give a resolved path as the person would say it."""
-        return f"{path}{os.sep}".removeprefix(f"{self.folder}{os.sep}")[:-1] or "."
+        return display_name(path, self.folder)
+
+    def is_open(self, path: Path) -> bool:
+        """Tell whether a path may be read unasked: it is in the folder and no secret, or is a command's output."""
+        real = path.resolve()
+        if str(real).startswith(output_prefix(self.session.id)):
+            return True
+        return real.is_relative_to(self.folder) and not is_secret(path, self.folder)
+
+    def is_routine(self, path: Path) -> bool:
+        """Tell whether `a` and --allow-edits cover a change: not to secrets, dot-files or what steers the agent."""
+        real = path.resolve()
+        steering = {SCRIPT, *(file.resolve() for file in instruction_files(self.folder))}
+        for name in (Path(os.path.abspath(path)), real):
+            is_hidden = any(part.startswith(".") for part in Path(self.name(name)).parts)
+            if is_hidden or name.name.lower() in (*INSTRUCTION_NAMES, "mcp_servers.json"):
+                return False
+        return real.is_relative_to(self.folder) and self.is_open(path) and real not in steering
 
     def reading(self, verb: str, path: str, run: Callable[[Path], Result]) -> Action:
-        """Propose a read, which needs leave if it is outside the folder or of a secrets file."""
-        real = Path(path).expanduser().resolve()
-        if not (real.is_file() or real.is_dir()):
-            raise ToolError(f"{path} is {'no regular file' if real.exists() else 'not there'}. List its folder.")
-        inside = real.is_relative_to(self.folder) or str(real).startswith(self.output_prefix)
-        free = inside and not SECRET_FILE.search(str(real))
-        return Action(f"{verb} {self.name(real)}", partial(run, real), "observation" if free else "action")
-
-    def page(self, lines: Iterable[str], advice: Callable[[int], str]) -> Result:
-        """Take lines until a result is full, and then say how to get more."""
-        taken, room = list[str](), self.session.width
-        for line in lines:
-            if (room := room - len(line) - 1) < 0 and taken:
-                return Result("\n".join([*taken, f"[... cut. {advice(len(taken))} ...]"]), seen=taken)
-            taken.append(clip(line, self.session.width))
-        return Result("\n".join(taken) or "(nothing)", seen=taken)
+        """Propose a read, which needs permission unless its path is open."""
+        given = Path(path).expanduser()
+        real = given.resolve()
+        if not real.exists():
+            missing = Result(f"{path} is not there. List its folder.", ok=False, files={str(real): ""})
+            return Action(f"{verb} {self.name(real)}", lambda: missing, "observation")
+        if not real.is_file() and not real.is_dir():
+            raise ToolError(f"{path} is no regular file. List its folder.")
+        return Action(
+            f"{verb} {self.name(real)}", partial(run, real), "observation" if self.is_open(given) else "action"
+        )
 
     def read_file(self, path: str, offset: int = 1, limit: int = 0) -> Action:
         """Read a text file (limit lines from line offset), list a folder or view an image."""
+        return self.reading("read", path, partial(self.read, skipped=max(0, offset - 1), limit=limit))
 
-        def read(real: Path) -> Result:
-            if real.suffix.lower() in (".png", ".jpg", ".jpeg", ".webp", ".bmp"):
-                pictures = [keep_picture(content_of(real) or b"")]
-                return Result(f"The image {path}.", seen=pictures, pictures=pictures)
-            entries = sorted(entry.name + "/" * entry.is_dir() for entry in os.scandir(real)) if real.is_dir() else None
-            lines = (line for block in text_blocks(real) for line in block.split("\n")) if entries is None else entries
-            wanted = islice(lines, skip := max(0, offset - 1), skip + limit if limit > 0 else None)
-            return self.page(wanted, lambda taken: f"Continue with offset={skip + taken + 1}")
-
-        return self.reading("read", path, read)
+    def read(self, path: Path, skipped: int, limit: int) -> Result:
+        """Give an image, or a page of a file or a folder."""
+        versions = {str(path): file_digest(path)}  # Taken first, so that a change during the read counts as later.
+        if path.suffix.lower() in IMAGE_SUFFIXES and path.is_file():
+            pictures = [keep_image(content_of(path) or b"")]
+            return Result(f"The image {self.name(path)}.", seen=pictures, pictures=pictures, files=versions)
+        note = ""
+        if path.is_dir():
+            lines = iter(sorted(f"{entry.name}/" if entry.is_dir() else entry.name for entry in os.scandir(path)))
+        else:
+            file = TextFile(path)
+            lines, note = file.lines(), encoding_note(file.encoding)
+        taken, has_more = page(islice(lines, skipped, skipped + limit if limit > 0 else None), self.session.room)
+        last = skipped + len(taken)
+        text = "\n".join(taken) or "(nothing)"
+        if has_more:
+            text += f"\n[... cut. Continue with offset={last + 1} ...]"
+        if note:
+            text += f"\n[End of the text{note}]"
+        span = f":{skipped + 1}-{last}" if taken and path.is_file() else ""
+        return Result(text, seen=taken, files=versions, headline=f"read {self.name(path)}{span}{note}")
 
     def search(self, pattern: str, path: str = ".", glob: str = "") -> Action:
         """Find lines that match a regex, in files that git does not ignore."""
-        import pydantic
-        import rignore
+        fits = line_matcher(pattern)
 
-        # pydantic checks patterns with ripgrep's own engine, which takes linear time, but wants a plain { escaped.
-        escaped = re.sub(r"(\\[pPxub]\{.*?\}|\\.|\{[\d,]+\})|\{", lambda match: match[1] or r"\{", pattern)
-        adapter = pydantic.TypeAdapter(pydantic.constr(pattern=f"(?mR){escaped}"))
-        fits = adapter.validator.isinstance_python
-        names = fnmatch.translate(f"*/{glob.replace('**/', '*') or '*'}")
-        names = re.sub(r"\\{(.*?)\\}", lambda braces: f"({braces[1].replace(',', '|')})", names)  # As in *.{js,ts}
+        def run(root: Path) -> Result:
+            files = filter(name_matcher(glob), open_files(root))
+            taken, has_more = page(self.hits(files, fits), self.session.room)
+            text = "\n".join(taken) or self.search_advice(pattern, is_narrowed=bool(glob) or root != self.folder)
+            if has_more:
+                text += "\n[... cut. Narrow it with path or glob ...]"
+            count = f"{len(taken)}+" if has_more else len(taken)
+            return Result(text, seen=taken, headline=f"search {pattern!r} in {self.name(root)}: {count} found")
 
-        def lines(root: Path) -> Iterator[str]:
-            paths = map(str, rignore.walk(root, ignore_hidden=False, require_git=False, overrides=[UNSEARCHED]))
-            while True:  # The walk goes on after a folder, a name or a file that cannot be read.
-                with suppress(ToolError, OSError, ValueError):
-                    for file in (one for one in paths if re.match(names, one.replace(os.sep, "/"))):
-                        # A link leads either outside, or to what is reached by its own name.
-                        if stat.S_ISREG(os.lstat(file).st_mode) and (not SECRET_FILE.search(file) or root.is_file()):
-                            yield from (f"{self.name(Path(file))}:{hit}" for hit in lines_that_fit(file, fits))
-                    return
+        return self.reading(f"search {pattern!r} in", path, run)
 
-        return self.reading(f"search {pattern!r} in", path, lambda root: self.page(lines(root), lambda _: "Narrow it"))
+    def hits(self, files: Iterable[str], fits: Callable[[str], bool]) -> Iterator[str]:
+        """Give the lines that fit, each after its file and number."""
+        for path in files:
+            try:
+                file = TextFile(path)
+                for hit in matching_lines(file, fits):
+                    yield f"{self.name(path)}:{hit}{'' if hit.isascii() else encoding_note(file.encoding)}"
+            except (ToolError, OSError):
+                continue  # It is binary, or not ours to read.
+
+    def search_advice(self, pattern: str, *, is_narrowed: bool) -> str:
+        """Say what to try after an empty search, with what a wider one finds."""
+        files = list(islice(open_files(self.folder), MOST_CHECKED))
+        wider = {"Elsewhere in the folder": pattern} if is_narrowed else {}
+        wider["As plain text, in any case"] = "(?i)" + re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", pattern)
+        for label, other in wider.items():
+            if found := list(islice(self.hits(files, line_matcher(other)), 5)):
+                return "\n".join([f"(nothing) {label}:", *found])
+        return "(nothing) It looks inside files. Try a shorter pattern, or list a folder with read_file."
 
     def edit_file(self, path: str, old: str, new: str, *, all: bool = False) -> Action:
         """Replace the exact text old, which must be unique unless all is set. Read the file first."""
-        if not old or old == new:
-            raise ToolError("`old` must be text in the file that differs from `new`. To create a file, use write_file.")
+        given = Path(path).expanduser()
+        if not given.exists():
+            raise ToolError(f"{path} is not there. List its folder, or create it with write_file.")
+        if not old:
+            raise ToolError("`old` must be text that is in the file. To add to its end, use write_file with append.")
+        if old == new:
+            raise ToolError("Nothing changed: `new` is the same as `old`.")
+        source = Source(content_of(given) or b"")
         try:
-            return self.change(path, partial(replaced, old.encode(), new.encode(), everywhere=all))
+            edits = replacements(old.encode(), new.encode(), source.text, everywhere=all)
+            hunks = list(hunks_of(source.text, edits))
+            if "makefile" not in given.name.lower() and given.suffix != ".mk":  # Those need their tabs.
+                check_indents(source.text, hunks)
         except ToolError as error:  # It may quote the file, so it is given as a read would be.
-            return self.reading("check", path, partial(lambda refusal, _: Result(refusal, ok=False), str(error)))
+            refusal = Result(str(error), ok=False)
+            return self.reading("check", path, lambda _: refusal)
+        return self.changing(given, source, edits, hunks)
 
-    def write_file(self, path: str, content: str) -> Action:
-        """Create a file or replace it whole. To change part of one, use edit_file."""
+    def write_file(self, path: str, content: str, *, append: bool = False) -> Action:
+        """Create a file or replace it whole; with append, add lines to its end. To change a part, use edit_file."""
+        given = Path(path).expanduser()
+        source = Source(content_of(given) or b"")
+        if append:
+            edits = appending(content, source.text)
+            return self.changing(given, source, edits, list(hunks_of(source.text, edits)))
+        if source.stored and self.version_seen(given.resolve()) not in (None, digest(source.stored)):
+            raise ToolError(f"Not written: {path} has changed since you last saw it. Read it again.")
+        edits = overwriting(content, source.text)
+        is_shown = len(source.text) < MEGABYTE and not source.is_binary
+        old = source.text if is_shown else b"[all that the file holds now]\n"
+        return self.changing(given, source, edits, [Hunk(1, old, edits[0].new)])
 
-        def overwrite(text: bytes) -> tuple[bytes, str]:
-            lines = content.replace("\n", "\r\n") if re.match(b".*\r\n", text) and "\r" not in content else content
-            fresh = lines.removeprefix("\ufeff").encode("utf-8-sig") if text[:3] == b"\xef\xbb\xbf" else lines.encode()
-            return fresh, diff(text if len(text) < MEGABYTE else b"[all that the file holds now]", fresh)
+    def version_seen(self, path: Path) -> str | None:
+        """Give a file's digest as the model last read or wrote it, if it ever did."""
+        for event in reversed(self.session.log.conversation()):
+            if isinstance(event, Outcome) and str(path) in event.files:
+                return event.files[str(path)]
+        return None
 
-        return self.change(path, overwrite)
+    def changing(self, given: Path, source: Source, edits: list[Edit], hunks: list[Hunk]) -> Action:
+        """Propose a change to a file. It is made only to the bytes that were previewed."""
+        path = given.resolve()
+        before = source.stored if path.exists() else None
+        after = source.edited(edits)
+        name = self.name(path) + encoding_note(source.encoding)
+        if after == before:
+            unchanged = Result(f"Nothing changed: {name} already holds exactly this.", idle=True)
+            return self.reading("check", str(given), lambda _: unchanged)
+        preview = "\n".join(diff(hunk.before, hunk.after, hunk.line) for hunk in hunks)
+        check_placeholders(preview)
+        is_whole = edits[0].start <= len(codecs.BOM_UTF8) and edits[0].end == len(source.text)
 
-    def change(self, path: str, transform: Callable[[bytes], tuple[bytes, str]]) -> Action:
-        """Propose a change to a file. It is made only to the bytes that were previewed, once they are safe.
+        def run() -> Result:
+            seen = self.version_seen(path)
+            with self.watch.own_change(path):
+                change = replace_file(self.session.log, path, before, after)
+            result = Result(f"Wrote {name}.", headline=f"Wrote {name}.")
+            if is_whole or seen in (None, change.before):  # An edit shows nothing of what others changed elsewhere.
+                result.files = {str(path): change.after}
+            if self.is_open(given):
+                self.add_feedback(result, path, source, edits, [] if is_whole else hunks)
+            return result
 
-        `transform` is given UTF-16 as UTF-8, and any other encoding as it is.
-        """
-        before = content_of(real := Path(path).expanduser().resolve())
-        codec = CODECS.get((text := before or b"")[:2])
-        after, preview = transform(text := text.decode(codec).encode() if codec else text)
-        after = after.decode().encode(codec) if codec else after
-        if re.search(r"(?m)^\+.*[^\0-\x7f\udc80-\udcff]", preview) and re.search("[\udc80-\udcff]", as_text(text)):
-            raise ToolError(f"{path} is not UTF-8, so text beyond ASCII would mix two encodings. Use shell.")
+        title = f"{'create' if before is None else 'change'} {name}"
+        scope = EDITS if self.is_routine(given) else ""
+        return Action(title, run, preview=shortened(preview), scope=scope, revisions={"edit": edit_text})
 
-        def apply() -> Result:
-            if saved := digest(before):
-                real.open("r+b").close()  # A rename would get past a read-only file; this does not.
-                store(state_folder("undo") / saved, before or b"")
-            self.session.log.write(ChangeEvent(str(real), saved, digest(after)))
-            if content_of(real) != before:
-                raise ToolError(f"{path} has changed since the preview, so it was left alone. Read it again.")
-            store(real, after, self.session.id)
-            return Result(f"Wrote {self.name(real)}.")
+    def add_feedback(self, result: Result, path: Path, source: Source, edits: list[Edit], hunks: list[Hunk]) -> None:
+        """Tell the model what some lines now are, and what its change has broken."""
+        if hunks:
+            lines = "\n...\n".join(hunk.after.decode("utf-8-sig", "replace").rstrip("\r\n") for hunk in hunks)
+            result.text += " It now reads:\n" + clip(lines.replace("\r\n", "\n"), SHOWN_AFTER_EDIT, "Read it for more")
+        if len(source.text) > MEGABYTE:
+            return
+        text = applied(source.text, edits)
+        fault = syntax_fault(path, text)
+        if fault and not syntax_fault(path, source.text):  # It may be of a dialect that we cannot parse.
+            result.broken = f"{self.name(path)} now has a syntax error: {fault}"
+        elif gone := sorted(names_defined(source.text) - names_defined(text)):
+            result.broken = self.remaining_uses(gone[:20], path)
+        if result.broken:
+            result.text += f"\n[{result.broken}]"
 
-        own = real == SCRIPT or real.is_relative_to(HOME) or real.name.lower() in ("agents.md", "mcp_servers.json")
-        routine = real.is_relative_to(self.folder) and not own and not re.search(r"(^|[/\\])\.", self.name(real))
-        title = f"{'create' if before is None else 'change'} {self.name(real)}"
-        return Action(title, apply, preview=preview, scope="edits" * routine, revisions={"edit": edit_text})
+    def remaining_uses(self, names: list[str], path: Path) -> str:
+        """Show where names that a file no longer defines are still used, in files of its kind."""
+        kindred = (file for file in islice(open_files(self.folder), MOST_CHECKED) if file.endswith(path.suffix or "\0"))
+        uses = list(islice(self.hits(kindred, line_matcher(rf"\b({'|'.join(names)})\b")), 5))
+        heading = f"{self.name(path)} no longer defines {', '.join(names)}, but these lines still have it:"
+        return "\n".join([heading, *uses]) if uses else ""
 
-    def shell(self, command: str, timeout: float = 120) -> Action:
+
+# ── Reading ahead ──
+
+MOST_LISTED = 40
+LISTING_ROOM = 400  # Tokens.
+SMALL_FILE = 8000  # Bytes.
+
+
+def folder_listing(folder: Path) -> Result:
+    """List the files of a small project, or else what is at its top."""
+    names = [display_name(path, folder) for path in islice(open_files(folder), MOST_LISTED + 1)]
+    if len(names) > MOST_LISTED:
+        top = [path for path in walk(folder, depth=1) if path != str(folder) and not is_secret_entry(path)]
+        names = [os.path.basename(path) + ("/" if os.path.isdir(path) else "") for path in top]
+    taken, has_more = page(sorted(names), LISTING_ROOM)
+    return Result(", ".join([*taken, "..."] if has_more else taken), seen=taken)
+
+
+def file_names_in(task: str) -> list[str]:
+    """Pick the words of a task that could name a file. In Chinese or Japanese, no space sets one apart."""
+    words = re.findall(r"[\w./\\-]+", task) + re.findall(r"(?a)[\w./\\-]+", task)
+    names = dict.fromkeys(word.rstrip(".") for word in words[:1000] if not word[200:])
+    return [name for name in names if re.search(r"[./]\w|^[A-Z]\w+file$|^[A-Z]{4,}$", name)]
+
+
+def named_files(task: str, folder: Path) -> list[Path]:
+    """Find the files that a task names, by their path, or by a name that only one file has."""
+    names = file_names_in(task)
+    known = list(islice(open_files(folder), MOST_CHECKED)) if names else []
+    found = []
+    for name in names:
+        namesakes = [Path(path) for path in known if path.endswith(os.sep + name)]
+        if os.path.isfile(name):
+            found.append(Path(name))
+        elif len(namesakes) == 1:
+            found += namesakes
+    return found
+
+
+def preread(files: Files, call: Call) -> PrereadEvent:
+    """List the folder or read a file for the model, unasked, and log that as any read would be."""
+    started = time.monotonic()
+    try:
+        action = Action("list", partial(folder_listing, files.folder), "observation")
+        if call.name == "read_file":
+            action = files.read_file(**call.arguments or {})
+        result = action.run() if action.kind == "observation" else Result("It needs permission.", ok=False)
+    except (ToolError, OSError) as error:
+        result = failure(error)
+    if result.headline:
+        console.show(cut_to(f"> {result.headline}", console.columns), "title")
+    return files.session.record(PrereadEvent, call, call.arguments or {}, result, started)
+
+
+def read_ahead(files: Files, task: str, room: int) -> None:
+    """Start the model informed: with the folder's list once, and the small files that a task names, within `room`."""
+    is_first = not any(isinstance(event, ReplyEvent) for event in files.session.log.conversation())
+    if is_first and folder_listing(files.folder).seen:
+        preread(files, Call("list", {"path": "."}))
+    for path in named_files(task, files.folder):
+        if not files.is_open(path) or path.stat().st_size > SMALL_FILE or not os.access(path, os.R_OK):
+            continue
+        content = path.read_bytes()
+        cost = tokens_in(content.decode(errors="replace"))
+        if cost <= room and b"\0" not in content and files.version_seen(path.resolve()) != digest(content):
+            room -= cost
+            preread(files, Call("read_file", {"path": files.name(path.resolve())}))
+
+
+# ── Processes ──
+
+SHELL = "cmd.exe" if WINDOWS else shutil.which("bash") or "/bin/sh"
+UNATTENDED = {  # No editor, pager or prompt may start. On Windows a job has a hidden console, on which git would wait.
+    "EDITOR": "true",
+    "VISUAL": "true",
+    "GIT_EDITOR": "true",
+    "PAGER": "" if WINDOWS else "cat",
+    "GIT_TERMINAL_PROMPT": "0",
+    "PYTHONUNBUFFERED": "1",
+    "PYTHONIOENCODING": "utf-8",
+}
+
+
+@cache
+def user_environment() -> dict[str, str]:
+    """Give the variables as the person had them, before `uv run` put this script's own Python first."""
+    import psutil
+
+    environment = dict(os.environ)
+    is_projects_own = Path.cwd().is_relative_to(Path(sys.prefix).parent)
+    if "UV_RUN_RECURSION_DEPTH" not in environment or is_projects_own:
+        return environment
+    for parent in psutil.Process().parents()[:2]:  # On Windows, a launcher stands between.
+        with suppress(psutil.Error):
+            if Path(parent.name()).stem == "uv":
+                outer = parent.environ()
+                environment.pop("VIRTUAL_ENV", None)
+                return environment | {name: outer[name] for name in ("PATH", "VIRTUAL_ENV") if name in outer}
+    return environment
+
+
+def is_running(pid: int, since_before: float = math.inf) -> bool:
+    """Tell whether a process lives. One that began after `since_before` has only been given the same id."""
+    import psutil
+
+    try:
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE and process.create_time() < since_before
+    except psutil.Error:
+        return False
+
+
+def job_tag(pid: int) -> str:
+    """Tell which job a process belongs to, if any."""
+    import psutil
+
+    try:
+        return psutil.Process(pid).environ().get("DESKHAND_JOB", "")
+    except (psutil.Error, OSError):
+        return ""
+
+
+class Job(subprocess.Popen[bytes]):
+    """A child process, away from our terminal. A tag in its environment marks all that it starts, however detached."""
+
+    def __init__(self, command: str | list[str], environment: dict[str, str], run_id: str = "", **options: Any) -> None:
+        import psutil
+
+        self.tag = f"{run_id}/{new_id()}"
+        self.older = set(psutil.pids())
+        usual: Json = {"stdin": subprocess.DEVNULL, "creationflags": getattr(subprocess, "CREATE_NO_WINDOW", 0)}
+        super().__init__(
+            command, env=environment | {"DESKHAND_JOB": self.tag}, start_new_session=True, **usual | options
+        )
+
+    def members(self) -> list[int]:
+        """List the job's living processes."""
+        import psutil
+
+        return [pid for pid in psutil.pids() if pid not in self.older and self.owns(pid) and is_running(pid)]
+
+    def owns(self, pid: int) -> bool:
+        """Know a process as the job's by its tag, or by its session, since macOS hides some environments."""
+        if sys.platform != "win32":
+            with suppress(OSError):
+                if os.getsid(pid) == self.pid:
+                    return True
+        return job_tag(pid) == self.tag
+
+    def end(self) -> None:
+        """Kill the whole process tree, and wait until it has gone."""
+        deadline = time.monotonic() + 2
+        while (members := self.members()) and time.monotonic() < deadline:
+            for pid in members:
+                with suppress(OSError):
+                    os.kill(pid, 9)
+            time.sleep(0.005)
+
+
+# ── A command's output ──
+
+LARGEST_OUTPUT = 2048 * MEGABYTE
+OUTPUT_END = 2 * MEGABYTE  # This much of the start of a long output is rendered, and as much of its end.
+WIDEST_MOVE = 1000
+TERMINAL_CONTROL = re.compile(
+    r"""(?x)
+      \x1b \[ (?P<number> \d{0,9} ) [0-?]* [ -/]* (?P<command> [@-~] )  # Colours, moves and erasing.
+    | \x1b \] [^\a\x1b\n]* (?: \a | \x1b\\ )                            # Titles and links.
+    | \x1b [()] . | \x1b [=>78]
+    | [\r\b\a]
+    """
+)
+
+
+class Screen:
+    """As much of a terminal as progress bars and spinners need. It has no edges."""
+
+    def __init__(self) -> None:
+        self.lines = [""]
+        self.row = 0
+        self.column = 0
+
+    def show(self, output: str) -> str:
+        """Take a program's output, and give what is on the screen afterwards."""
+        output = output.replace("\r\n", "\n")
+        position = 0
+        for control in TERMINAL_CONTROL.finditer(output):
+            self.write(output[position : control.start()])
+            self.obey(control["command"] or control[0], int(control["number"] or 0))
+            position = control.end()
+        self.write(output[position:])
+        return "\n".join(self.lines)
+
+    def write(self, text: str) -> None:
+        """Put plain text at the cursor, over what was there."""
+        for index, part in enumerate(text.split("\n") if text else []):
+            if index:
+                self.move(self.row + 1, 0)
+            line = self.lines[self.row]
+            self.lines[self.row] = line[: self.column].ljust(self.column) + part + line[self.column + len(part) :]
+            self.column += len(part)
+
+    def move(self, row: int, column: int) -> None:
+        """Move the cursor."""
+        self.row = max(0, row)
+        self.column = max(0, column)
+        self.lines += [""] * (self.row + 1 - len(self.lines))
+
+    def obey(self, command: str, number: int) -> None:
+        """Carry out a control character, or an ANSI command by its letter. The others change no text."""
+        row, column, steps = self.row, self.column, min(number or 1, WIDEST_MOVE)
+        moves = {
+            "\r": (row, 0),
+            "\b": (row, column - 1),
+            "A": (row - steps, column),
+            "B": (min(row + steps, len(self.lines) - 1), column),
+            "C": (row, column + steps),
+            "D": (row, column - steps),
+            "F": (row - steps, 0),
+            "G": (row, steps - 1),
+        }
+        if command in moves:
+            self.move(*moves[command])
+        elif command == "K":  # Erase to the end of the line, or with a number all of it.
+            self.lines[row] = "" if number else self.lines[row][:column]
+        elif command == "J" and not number:  # Erase to the end of the screen.
+            self.lines[row:] = [self.lines[row][:column]]
+
+
+def output_prefix(run_id: str) -> str:
+    """Give the start of the path of each file that holds a command's output."""
+    return str(HOME / "output" / f"{run_id}-shell-")
+
+
+def rendered(path: Path, head: int, tail: int) -> str:
+    """Give what a terminal would show of the first and last bytes of an output file."""
+    with path.open("rb") as file:
+        data = file.read(head)
+        file.seek(max(len(data), path.stat().st_size - tail))
+        data += file.read(tail)
+    return Screen().show(data.decode(errors="replace")).rstrip()
+
+
+def relay(job: Job, path: Path) -> None:
+    """Copy a job's output to a file until it ends. What it leaves running goes on writing there, through cat.
+
+    A job cannot be given the file itself, since `>/dev/stderr` would empty it.
+    """
+    if sys.platform != "win32" and job.stdout:
+        with job.stdout as pipe, path.open("ab", buffering=0) as file:
+            last_reads = 2  # Once it has ended: one to empty the pipe, and one to find that closed.
+            while last_reads:
+                has_ended = job.poll() is not None
+                last_reads -= has_ended
+                is_ready, _, _ = select.select([pipe], [], [], 0 if has_ended else 0.02)
+                if is_ready and not file.write(os.read(pipe.fileno(), BLOCK)):
+                    break  # Nothing holds the pipe any more.
+            else:
+                subprocess.Popen(["cat"], stdin=pipe, stdout=file, stderr=file, start_new_session=True, cwd="/")
+    job.wait()
+
+
+# ── The shell tool ──
+
+COMMAND_SECONDS = 120
+SHELL_OPERATOR = re.compile(r"[;&|<>`$()\r\n%^]" if WINDOWS else r"[;&|<>`$()\r\n]")
+CHECKERS = re.compile(  # The usual test runners and linters, and git status.
+    r"""(?x)
+    ( (uv | poetry) \ run\  )? ( \S*python[\d.]*\ -m\  | npx\  | \.?venv/bin/ )?
+    ( pytest | unittest | tox | mypy | pyright | flake8 | pylint | ruff\ check | jest | vitest | eslint
+    | (npm | pnpm | yarn) \ (run\ )? (test | lint) | cargo\ (test | check | clippy) | go\ (test | vet) | git\ status
+    ) (?= \s | $ )
+    """
+)
+BEYOND_CHECKING = re.compile(  # Arguments that lead out of the folder, or make a checker write or run other things.
+    r"""(?x) [\s='"] ([/~\\] | [A-Z]:) | \.\. [/\\] | [{\\]
+    | - (basetemp | fix | config | install | script-shell | exec | toolexec | vettool | output | junit | init-hook)
+    """
+)
+
+
+def plain_words(command: str) -> list[str]:
+    """Split a command into words, if it holds no shell operator. A closing 2>&1 is none."""
+    command = command.strip().removesuffix(" 2>&1")
+    return [] if SHELL_OPERATOR.search(command) else command.split()
+
+
+def scope_of(command: str) -> str:
+    """Say what the answer `a` to a command covers."""
+    checker = CHECKERS.match(" ".join(plain_words(command)))
+    if checker and not BEYOND_CHECKING.search(command[command.find(checker[0]) + checker.end() :]):
+        return f"`{checker[0]}` with any plain arguments"
+    return f"exactly `{command}`"
+
+
+class Shell:
+    """The shell tool. The docstring of `shell` is what the model reads."""
+
+    def __init__(self, session: Session, variables: dict[str, str]) -> None:
+        """`variables` are given to each command, where the person has not set them."""
+        self.session = session
+        self.environment = variables | user_environment() | UNATTENDED
+        state_folder("output")
+
+    def shell(self, command: str, timeout: float = COMMAND_SECONDS) -> Action:
         """Run a command in the working folder, with no input. End a server's command with &. timeout is in seconds."""
-        starts = filter(None, map(str.split, self.session.config.allow))
-        allowed = any(command.split()[: len(words)] == words for words in starts) and not SHELL_OPERATOR.search(command)
-        title, run = f"shell: {command}", partial(self.execute, command, timeout or 120)
-        return Action(title, run, scope=title, allowed=allowed, revisions={"edit": edit_text})
+        words = plain_words(command)
+        allowed = any(start and words[: len(start)] == start for start in map(str.split, self.session.config.allow))
+        run = partial(self.execute, command, timeout if timeout > 0 else COMMAND_SECONDS)
+        return Action(f"shell: {command}", run, scope=scope_of(command), allowed=allowed, revisions={"edit": edit_text})
+
+    def start(self, command: str, path: Path) -> Job:
+        """Start a command whose output is to go to a file."""
+        with path.open("ab") as file:
+            if WINDOWS:
+                line = f'{SHELL} /d /s /c "chcp 65001 >nul & {command}"'
+                return Job(line, self.environment, self.session.id, stdout=file, stderr=file)
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        return Job([SHELL, "-c", command], self.environment, self.session.id, **streams)
 
     def execute(self, command: str, timeout: float) -> Result:
-        """Run a command with its output going to a file: no pipe can fill, or be held open by a background job."""
-        path, width = Path(f"{self.output_prefix}{new_id()}.txt"), self.session.width
-        line = f'{SHELL} /d /s /c "chcp 65001 >nul & {command}"' if WINDOWS else [SHELL, "-c", command]
-        with path.open("ab") as output:
-            job = Job(line, self.environment, self.session.id, stdout=output, stderr=output)
-        note = f"[killed at its limit of {timeout:g} s or 2 GB of output. Raise timeout, or end it with &]"
-        with suppress(TimeoutError), ExitStack() as unless_done:
-            unless_done.callback(job.end)
-            ending = threads.submit(job.wait)
-            console.wait("running", ending, lambda seconds: seconds > timeout or path.stat().st_size > LARGEST_OUTPUT)
-            unless_done.pop_all()
-            note = f"[exit status {job.returncode}]"
-        with path.open("rb") as file:
-            head, size = file.read(2 * width), path.stat().st_size
-            file.seek(max(len(head), size - 2 * width))
-            text = (head + file.read(2 * width)).decode(errors="replace").replace("\r\n", "\n").rstrip()
+        """Run a command, and give its output whether it ends, is killed at a limit or is interrupted."""
+        path = Path(f"{output_prefix(self.session.id)}{new_id()}.txt")
+        job = self.start(command, path)
+        relaying = threads.submit(relay, job, path)
+
+        def is_over_limit(seconds: float) -> bool:
+            return seconds > timeout or path.stat().st_size > LARGEST_OUTPUT
+
+        try:
+            console.wait("running", relaying, is_over_limit, detail=partial(rendered, path, 0, 4096))
+        except BaseException as error:
+            job.end()
+            futures.wait([relaying], 1)
+            if not isinstance(error, TimeoutError):
+                error.add_note(self.report(command, job, path, "").text)
+                raise
+            killed = f"[killed at its limit of {timeout:g} s or 2 GB of output. Raise timeout, or end it with &]"
+            return self.report(command, job, path, killed)
+        return self.report(command, job, path, f"[exit status {job.returncode}]")
+
+    def report(self, command: str, job: Job, path: Path, ending: str) -> Result:
+        """Give a command's output and how it ended. Its file stays if it holds more, or may yet."""
+        whole = rendered(path, OUTPUT_END, OUTPUT_END)
+        size = path.stat().st_size
+        text = fitted(whole, self.session.room, f"All {size:,} bytes are in {path}")
         if pids := job.members():
             self.session.log.write(JobEvent(command, pids, str(path)))
-            note += f"\n[still running as process {', '.join(map(str, pids))}; its output goes to {path}]"
-        elif size <= width:
+            ending += f"\n[still running as process {', '.join(map(str, pids))}; its output goes to {path}]"
+        elif text == whole and size <= 2 * OUTPUT_END:
             path.unlink()
-        text = clip(text, width, f"All {size:,} bytes are in {path}")
-        return Result(f"{text}\n{note}".lstrip("\n"), job.returncode == 0, text.splitlines())
+        seen = text.replace(str(path), "").splitlines()  # The file's name is another each time.
+        return Result(f"{text}\n{ending}".strip("\n"), job.returncode == 0, seen, status=job.returncode)
 
 
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
@@ -2189,7 +3500,7 @@ class Grants:
 
     def is_ours_under_yes(self, window: Window) -> bool:
         """Tell whether --yes grants a window, as it does if this run started its program."""
-        return self.session.config.yes and Job.tag_of(window.pid).startswith(self.session.id)
+        return self.session.config.yes and job_tag(window.pid).startswith(self.session.id)
 
     def select(self, text: str) -> Window:
         """Find a window by id, title or program, waiting for one that is just opening, and ask for its grant."""
@@ -2314,6 +3625,7 @@ class Observer:
     def picture(self, marked: Iterable[Element]) -> str:
         """Keep a picture of the window, with elements boxed and numbered."""
         import cv2
+        from PIL import Image
 
         red, roomy = (0, 0, 255), 24
         pixels = self.pixels()
@@ -2322,7 +3634,7 @@ class Observer:
             cv2.rectangle(pixels, box, red)
             left = box.x if box.height >= roomy else box.x + box.width  # Inside the box, or to its right.
             cv2.putText(pixels, element.ref, (left, box.y + 9), cv2.FONT_HERSHEY_PLAIN, 0.7, red)
-        return keep_picture(pixels)
+        return keep_picture(Image.fromarray(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)))
 
     def state(self, *, with_pixels: bool) -> object:
         """Sum up how the window is now, to compare with how it was. One that has closed gives None."""
@@ -2575,7 +3887,8 @@ class Batch:
             try:
                 report.append(f"{step}: {self.do(step)}")
             except Exception as error:
-                raise ToolError("\n".join([*report, f"{step}: {self.progress}: {error}"])) from None
+                kind = RefusedError if isinstance(error, RefusedError) else ToolError
+                raise kind("\n".join([*report, f"{step}: {self.progress}: {error}"])) from None
             except BaseException as interruption:
                 interruption.add_note("\n".join([*report, f"{step}: {self.progress}"]))
                 raise
@@ -2595,7 +3908,7 @@ class Batch:
     def perform(self, step: Step) -> str:
         """Find one input's target, ask if it is sensitive, carry it out and log it. Return its status."""
         if self.is_cornered() and self.session.gate.pause("Paused: the pointer is in a corner."):
-            raise ToolError("DENIED: the user stopped the batch.")
+            raise RefusedError("DENIED: the user stopped the batch.")
         snapshot, target = self.aim(step)
         conceal_password(self.session.log, step, [target or snapshot.focused()])
         is_known = target and (target.name or target.is_field() or self.intent)
@@ -2796,6 +4109,10 @@ class Desktop:
         platform = open_platform()
         return Observer(platform, Grants(platform, self.session))
 
+    def tools(self) -> list[Tool]:
+        """Give the tools that this run may use."""
+        return [tool(self.look)] if self.session.config.read_only else [tool(self.look), tool(self.act)]
+
     def turn_to(self, text: str) -> Window:
         """Begin to work on a window. From here on, corrections are lessons about its application."""
         window = self.observer.turn_to(text)
@@ -2851,7 +4168,7 @@ class Desktop:
             return action
         names += [step.was[1] for step in steps if step.was]
         allowed = all(name in self.session.config.allow for name in names)
-        return replace(action, kind="action", scope=f"w{chosen.id}", allowed=allowed)
+        return replace(action, kind="action", scope=f"steps in the window w{chosen.id}", allowed=allowed)
 
     def known(self, ref: str) -> Element | None:
         """Find what a ref stood for in the model's last map."""
@@ -2890,7 +4207,7 @@ class Desktop:
         try:
             report = batch.run(steps)
         except ToolError as error:
-            return Result(str(error), ok=False, window=chosen.title)
+            return replace(failure(error), window=chosen.title)
         old = self.told.lines() if self.told else []
         try:
             self.told = self.observer.observe()
@@ -2916,7 +4233,17 @@ MCP_STATELESS = {  # What each request carries in the revision that has no hands
     "io.modelcontextprotocol/clientCapabilities": {},
     "io.modelcontextprotocol/clientInfo": MCP_IDENTITY,
 }
-MCP_ENVIRONMENT = r"HOME|LOGNAME|PATH(EXT)?|SHELL|TERM|TEMP|USER(NAME|PROFILE)?|(LOCAL)?APPDATA|COMSPEC|SYSTEMROOT"
+MCP_ENVIRONMENT = re.compile(  # What a server inherits: what the official SDKs pass on, and proxies and certificates.
+    r"""(?ix)
+      HOME | LOGNAME | PATH | SHELL | TERM | USER | LANG | TMPDIR
+    | (LOCAL)?APPDATA | COMSPEC | HOME(DRIVE|PATH) | PATHEXT | PROCESSOR_ARCHITECTURE | PROGRAM(DATA|FILES.*|W6432)
+    | SYSTEM(DRIVE|ROOT) | TE?MP | USER(NAME|PROFILE) | WINDIR
+    | (HTTPS?|ALL|NO)_PROXY | SSL_CERT_(FILE|DIR) | (REQUESTS|CURL)_CA_BUNDLE | NODE_EXTRA_CA_CERTS
+    | UV_(NATIVE_TLS|SYSTEM_CERTS) | NODE_USE_(SYSTEM_CA|ENV_PROXY) | NPM_CONFIG_CAFILE | PIP_CERT
+    """
+)
+SIGN_IN_URL = re.compile(r"https?://\S+[?&]response_type=\S+")  # Every OAuth authorization request has that.
+SIGN_IN_SECONDS = 300
 LARGEST_MESSAGE = 64 * MEGABYTE
 LONGEST_TOOL_NAME = 64
 SHORTEST_MASKED = 4  # To mask a shorter value of `env` would only garble the traffic file.
@@ -2937,11 +4264,13 @@ class Peer:
     ) -> None:
         """`handlers` answer the other end's requests, by method. `trace` is given every message."""
         self.sink = sink
-        self.handlers = {"ping": lambda _: {}, **handlers}
+        self.handlers = handlers
         self.trace = trace
         self.framed = False  # Whether messages have a Content-Length header, or are lines.
         self.ids = count(1)
         self.pending: dict[int, futures.Future[Json]] = {}
+        self.queued: dict[object, futures.Future[None]] = {}  # The other end's requests, until they are answered.
+        self.grace = 0.0  # Seconds that are added to every deadline.
         self.outbox = futures.ThreadPoolExecutor(1)  # One thread each, so that order is kept.
         self.worker = futures.ThreadPoolExecutor(1)
         self.closed: futures.Future[Any] = threads.submit(self.listen, source)
@@ -2969,9 +4298,10 @@ class Peer:
         if nudge and not futures.wait([answer, self.closed], 2, futures.FIRST_COMPLETED).done:
             self.send(message, framed=True)
         try:
-            reply = console.wait(f"MCP {method}", answer, lambda age: age > seconds or self.closed.done())
+            reply = console.wait(f"MCP {method}", answer, lambda age: age > seconds + self.grace or self.closed.done())
         except BaseException:
-            self.send({"method": "notifications/cancelled", "params": {"requestId": number}})
+            if method != "initialize":  # The specification forbids it to be cancelled.
+                self.send({"method": "notifications/cancelled", "params": {"requestId": number}})
             raise
         if reply.get("error"):
             raise ToolError(compact_json(reply["error"]))
@@ -2990,11 +4320,17 @@ class Peer:
                 self.receive(json.loads(data))
 
     def receive(self, message: Json) -> None:
-        """Hand an answer to whoever waits for it, and a request to the worker."""
+        """Hand an answer to whoever waits for it, and a request to the worker, unless it cannot wait."""
         if "result" in message or "error" in message:
             self.pending.pop(message["id"]).set_result(message)
+        elif message["method"] == "notifications/cancelled":
+            self.queued.pop(message["params"]["requestId"]).cancel()
+        elif message["method"] == "ping":
+            self.send({"id": message["id"], "result": {}})
         elif "id" in message:
-            self.worker.submit(self.answer, message["id"], message["method"], message.get("params") or {})
+            work = self.worker.submit(self.answer, message["id"], message["method"], message.get("params") or {})
+            self.queued[message["id"]] = work
+            work.add_done_callback(lambda _: self.queued.pop(message["id"], None))
 
     def answer(self, number: object, method: str, params: Json) -> None:
         """Answer one request of the other end's."""
@@ -3030,7 +4366,7 @@ class Traffic:
         """Turn a line into text with no secret in it."""
         return str(masked(line.decode(errors="replace").rstrip(), self.secrets))
 
-    def drain(self, stderr: IO[bytes]) -> None:
+    def drain(self, stderr: IO[bytes], on_sign_in: Callable[[str], None]) -> None:
         """Keep standard error, in flat memory. A line read in pieces is left out, as a cut may have split a secret."""
         is_rest = False
         while piece := stderr.readline(MEGABYTE):
@@ -3039,6 +4375,8 @@ class Traffic:
             is_rest = is_cut
             self.trace(b"! " + line)
             self.stderr_end = f"{self.stderr_end}\n{self.safe(line)}"[-600:]
+            if url := SIGN_IN_URL.search(line[:10_000].decode(errors="replace")):
+                on_sign_in(url[0])
 
     def last_words(self) -> str:
         """Tell what the server said last, once that has had time to arrive."""
@@ -3046,12 +4384,22 @@ class Traffic:
         return f"It said: {self.stderr_end.strip()}"
 
 
+def env_file(path: Path) -> dict[str, str | None]:
+    """Read the variables in VS Code's `envFile`."""
+    from dotenv import dotenv_values
+
+    return dotenv_values(stream=io.StringIO("\n".join(TextFile(path).lines())), interpolate=False)
+
+
 def launch_of(entry: Json) -> tuple[list[str], dict[str, str]]:
     """Give the command that an entry runs, and its own variables. A URL is reached through mcp-remote."""
-    variables = {key: str(value) for key, value in (entry.get("env") or {}).items() if value is not None}
+    given = (env_file(Path(entry["envFile"])) if entry.get("envFile") else {}) | (entry.get("env") or {})
+    variables = {key: str(value) for key, value in given.items() if value is not None}
     if not entry.get("url"):
         return [str(entry.get("command")), *map(str, entry.get("args") or [])], variables
-    command = ["npx", "-y", "mcp-remote@0.18.3", entry["url"], "--allow-http"]
+    command = ["npx", "-y", "mcp-remote@0.18.3", entry["url"], "--allow-http", "--protocol", "auto"]
+    if not LOOPBACK.match(entry["url"]):
+        command.append("--enable-proxy")  # It then follows the usual variables, if any are set.
     for number, (header, value) in enumerate((entry.get("headers") or {}).items()):
         command += ["--header", f"{header}:${{HEADER_{number}}}"]  # Its value stays out of `ps`.
         variables[f"HEADER_{number}"] = str(value)
@@ -3074,17 +4422,26 @@ class McpServer:
     def tools(self) -> list[Tool]:
         """Start the server and list its tools. If it fails, say so, and go on without it."""
         try:
-            return [self.tool(listed) for listed in self.start()]
+            return [self.tool(listed) for listed in self.chosen(self.start())]
         except Exception as error:
             lacks_node = self.command[0] == "npx" and not shutil.which("npx")
             hint = "Install Node.js." if lacks_node else self.traffic.last_words()
             console.show(f"Going on without the MCP server {self.name}: {error}. {hint}", "error")
             return []
 
+    def chosen(self, listed: list[Json]) -> list[Json]:
+        """Keep the tools that the entry names, if it names any."""
+        names = [described["name"] for described in listed]
+        wanted = self.entry.get("tools", ["*"])
+        if unknown := set(wanted) - {*names, "*"}:
+            lacks = f"The MCP server {self.name} has no tool {', '.join(sorted(unknown))}."
+            console.say(f"{lacks} It has {', '.join(names)}.", "error")
+        return [described for described in listed if described["name"] in wanted or "*" in wanted]
+
     def start(self) -> list[Json]:
         """Run the server in the entry's framing, or else try each on a fresh process. Return its tools."""
-        if "framing" in self.entry:
-            return self.greet(self.entry["framing"].lower())
+        if "framing" in self.entry or self.entry.get("url"):
+            return self.greet(self.entry.get("framing", "line").lower())
         try:
             return self.greet("either")
         except TimeoutError:
@@ -3095,7 +4452,7 @@ class McpServer:
 
     def spawn(self) -> None:
         """Start the server's process, which ends with the run."""
-        usual = {key: value for key, value in os.environ.items() if re.fullmatch(MCP_ENVIRONMENT, key)}
+        usual = {key: value for key, value in user_environment().items() if MCP_ENVIRONMENT.fullmatch(key)}
         environment = usual | self.variables
         program, *arguments = self.command
         program = shutil.which(program, path=environment.get("PATH")) or program  # Windows has npx.cmd.
@@ -3103,9 +4460,14 @@ class McpServer:
         job = Job([program, *arguments], environment, cwd=self.entry.get("cwd"), stdin=pipe, stdout=pipe, stderr=pipe)
         at_exit.callback(job.end)
         assert job.stdin and job.stdout and job.stderr
-        threads.submit(self.traffic.drain, job.stderr)
         self.peer = Peer(job.stdout, job.stdin, {}, self.traffic.trace)
         at_exit.callback(self.peer.hang_up)
+        threads.submit(self.traffic.drain, job.stderr, self.await_sign_in)
+
+    def await_sign_in(self, url: str) -> None:
+        """Show where the server wants the person to sign in, and give them time to."""
+        self.peer.grace = SIGN_IN_SECONDS
+        console.show(f"Sign in for the MCP server {self.name} at {url}", "question")
 
     def greet(self, framing: str) -> list[Json]:
         """Start a process, shake hands with it, and list its tools."""
@@ -3141,10 +4503,14 @@ class McpServer:
             run = partial(self.call, listed["name"], arguments)
             return Action(f"{name} {compact_json(arguments)}", run, scope=name, revisions={"edit": edit_text})
 
-        return Tool(tool_spec(name, str(listed.get("description") or ""), listed.get("inputSchema") or {}), propose)
+        return Tool(
+            tool_spec(name, str(listed.get("description") or ""), listed.get("inputSchema") or {}), propose, self.name
+        )
 
     def call(self, name: str, arguments: Json) -> Result:
-        """Call a tool, once."""
+        """Call a tool, once. A server that has died since the last call is started again."""
+        if self.peer.closed.done():
+            self.start()
         params = self.meta | {"name": name, "arguments": arguments}
         try:
             return mcp_result(self.peer.request("tools/call", params, self.timeout))
@@ -3166,7 +4532,7 @@ def mcp_result(answer: Json) -> Result:
     """Turn what a tool gave into text and pictures."""
     parts = [part.get("resource", part) for part in answer.get("content") or []]
     images = [part["data"] for part in parts if "data" in part and re.search("png|jpe?g|webp", part["mimeType"])]
-    pictures = [keep_picture(base64.b64decode(data)) for data in images]
+    pictures = [keep_image(base64.b64decode(data)) for data in images]
     texts = [part.get("text", f"[{part.get('mimeType', 'link')} {part.get('uri', '')}]") for part in parts]
 
     # Most servers say their structured content in the text too, apart from one wrapping key such as "result".
@@ -3181,32 +4547,50 @@ def mcp_result(answer: Json) -> Result:
 
 # ── mcp_servers.json ──
 
+ENTRY_KEYS = {"command", "url", "disabled"}  # An entry has at least one.
+
 
 def mcp_entries(given: str | None) -> dict[str, Json]:
-    """Read the enabled entries, by name, from the given file or else from the usual ones."""
+    """Read the enabled entries, by name, from the given file or else from the usual ones. The last of a name wins."""
     usual = dict.fromkeys(folder / "mcp_servers.json" for folder in (HOME, SCRIPT.parent, Path.cwd()))
     entries: dict[str, Json] = {}
     for path in [Path(given)] if given else filter(Path.is_file, usual):
         try:
-            entries |= {name: entry for name, entry in entries_in(path).items() if not entry.get("disabled")}
+            found = entries_in(path)
         except Exception as error:
             fault = str(error).replace("<string>:", "line ")
             raise Stop(f"Fix the MCP servers in {path}: {fault}", BAD_USAGE) from None
-    return entries
+        has_examples = path.parent == SCRIPT.parent != Path.cwd()  # Those are disabled, and must hide nothing.
+        entries |= {name: entry for name, entry in found.items() if not (has_examples and entry.get("disabled"))}
+    return {name: entry for name, entry in entries.items() if not entry.get("disabled")}
 
 
 def entries_in(path: Path) -> dict[str, Json]:
-    """Read a file of ours, or one of Claude, Cursor or VS Code."""
+    """Read a file of ours, one of Claude, Cursor or VS Code, or a bare map of servers."""
     import json5
 
-    file = json5.loads(path.read_text("utf-8-sig").rstrip() or "{}")
-    listed = {entry["name"]: entry for entry in file.get("mcp_servers", [])}
-    return {**listed, **file.get("mcpServers", {}), **file.get("servers", {})}
+    file = json5.loads("\n".join(TextFile(path).lines()).rstrip() or "{}")
+    if not isinstance(file, dict):
+        raise TypeError('it must hold an object, like {"mcpServers": {...}}')
+    entries = {name: entry for name, entry in file.items() if isinstance(entry, dict) and entry.keys() & ENTRY_KEYS}
+    entries |= {entry["name"]: entry for entry in file.get("mcp_servers", [])}
+    for servers in file.get("mcpServers"), file.get("servers"), file.get("mcp", {}).get("servers"):
+        entries |= servers or {}
+    for name, entry in entries.items():
+        if not isinstance(entry, dict) or not entry.keys() & ENTRY_KEYS:
+            raise ValueError(f"the entry {name} must have `command` or `url`")
+        if not isinstance(entry.get("tools", []), list):
+            raise TypeError(f"`tools` of the entry {name} must be a list of names")
+    if file and not entries and not file.keys() & {"mcp_servers", "mcpServers", "servers", "mcp"}:
+        console.say(f"{path} names no MCP servers: it has no `mcpServers`, in just that spelling.", "error")
+    return entries
 
 
 def filled_in(entry: Json) -> Json:
     """Replace each `${NAME}`, `${env:NAME}`, `${NAME:-default}` and `${input:id}` in an entry."""
     known = {"userHome": str(Path.home()), "workspaceFolder": os.getcwd()} | os.environ
+    if API_KEY:
+        known["OPENAI_API_KEY"] = API_KEY
 
     def value_of(match: re.Match[str]) -> str:
         kind, name, default = match.groups()
@@ -3240,7 +4624,8 @@ def approve_entry(name: str, entry: Json, gate: Gate) -> None:
 def start_mcp_servers(session: Session) -> list[futures.Future[list[Tool]]]:
     """Start the approved servers side by side."""
     starting = []
-    for name, entry in mcp_entries(session.config.mcp_config).items():
+    entries = {} if session.config.read_only else mcp_entries(session.config.mcp_config)
+    for name, entry in entries.items():
         try:
             if not session.config.mcp_config:
                 approve_entry(name, entry, session.gate)
@@ -3259,7 +4644,7 @@ class McpHost:
     def __init__(self, config: Config, log: Log) -> None:
         self.session = Session(config, log, person=self)
         desktop = Desktop(self.session)
-        self.session.offer([tool(desktop.look), tool(desktop.act)])
+        self.session.offer(desktop.tools())
         self.can_ask = False
         handlers: dict[str, Handler] = {"initialize": self.greet, "tools/list": self.list, "tools/call": self.call}
         self.peer = Peer(sys.stdin.buffer, sys.stdout.buffer, handlers)
@@ -3289,7 +4674,7 @@ class McpHost:
 
     def ask(self, action: Action) -> str:
         """Put the gate's question to the host's user, by elicitation."""
-        nobody = ToolError(f"DENIED: nobody could be asked about `{action.title}`. See --yes, --window and --allow.")
+        nobody = RefusedError(f"DENIED: nobody could be asked about `{action.title}`. See --yes, --window and --allow.")
         if not self.can_ask:
             raise nobody
         question = {"message": visible(f"{action.title}\n{action.preview}"), "requestedSchema": NO_FIELDS}
@@ -3308,11 +4693,24 @@ class McpHost:
 
 OLLAMA_PORT = 11434
 PORTS = {OLLAMA_PORT: "Ollama", 8000: "vLLM", 8080: "llama-server", 1234: "LM Studio"}
-OWNERS = {"vllm": "vLLM", "llamacpp": "llama-server"}  # By `owned_by` in the list of models.
-LOOPBACK = re.compile(r"(?i)(https?://)?(localhost|127\.[\d.]+|0\.0\.0\.0|\[::1\])([:/]|$)")
+OWNERS = {"vllm": "vLLM", "llamacpp": "llama-server", "organization_owner": "LM Studio"}  # By a model's `owned_by`.
 BACKEND_HELP = """Name a backend: start Ollama, vLLM, llama-server or LM Studio on its usual port, or give
 --base-url URL --model NAME (or OPENAI_BASE_URL and AGENT_MODEL), with any key in OPENAI_API_KEY."""
 AMPLE_MEMORY = 14e9  # What a machine that is sold with 16 GB has at least.
+LOAD_SECONDS = 600
+
+
+def proxy_for(url: str) -> str | None:
+    """Choose the one proxy that a URL goes through, so that a variable for another cannot get in the way."""
+    from urllib.request import getproxies, proxy_bypass
+
+    parts = urlsplit(url)
+    if LOOPBACK.match(url) or proxy_bypass(parts.netloc):
+        return None
+    proxy = getproxies().get(parts.scheme) or getproxies().get("all")
+    if proxy and "://" not in proxy:
+        return f"http://{proxy}"
+    return proxy and proxy.replace("socks://", "socks5://")  # As GNOME spells it.
 
 
 class Backend:
@@ -3321,12 +4719,32 @@ class Backend:
     def __init__(self, url: str, key: str = "") -> None:
         import httpx2
 
-        self.url = url
+        self.url, _, self.url_query = url.partition("?")
         self.key = key
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self.http = httpx2.Client(base_url=url.removesuffix("/v1"), headers=headers, trust_env=not LOOPBACK.match(url))
-        self.models: dict[str, Json] = {model["id"]: model for model in self.query(f"{url}/models").get("data") or []}
+        self.http = httpx2.Client(
+            base_url=self.url.removesuffix("/v1"),
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            transport=httpx2.HTTPTransport(proxy=proxy_for(url)),
+        )
+        listing = self.list_models()
+        self.wants_key = listing.status_code in (401, 403) and listing.text.startswith(("{", "["))
+        self.models: dict[str, Json] = {model["id"]: model for model in as_object(listing).get("data") or []}
         self.is_ollama = "version" in self.query("/api/version")
+
+    def endpoint(self, path: str) -> str:
+        """Give the URL of a part of the OpenAI API, with any query that the person gave."""
+        return f"{self.url}/{path}?{self.url_query}".removesuffix("?")
+
+    def list_models(self) -> "httpx2.Response":
+        """Ask for the list of models. While llama-server loads one, it answers everything with 503."""
+        started = time.monotonic()
+        while True:
+            reply = self.http.get(self.endpoint("models"), timeout=10)
+            is_loading = reply.is_server_error and "loading" in reply.text.lower()
+            if not is_loading or seconds_since(started) > LOAD_SECONDS:
+                return reply
+            console.status(f"the server is loading its model {seconds_since(started):.0f} s")
+            time.sleep(0.3)
 
     @property
     def name(self) -> str:
@@ -3338,24 +4756,55 @@ class Backend:
 
     def query(self, path: str, body: Json | None = None, timeout: float = 10) -> Json:
         """Ask an endpoint that this server may not have. If it has not, the answer is empty."""
-        reply = self.http.request("POST" if body else "GET", path, json=body, timeout=timeout)
-        return reply.json() if reply.is_success and reply.text.startswith("{") else {}
+        return as_object(self.http.request("POST" if body else "GET", path, json=body, timeout=timeout))
 
     def show(self, model: str) -> Json:
         """Ask Ollama about a model."""
         return self.query("/api/show", {"model": model})
 
+    def loaded(self) -> dict[str, int]:
+        """Name the models that are in memory, each with its context, or 0 if that is not said."""
+        if self.is_ollama:
+            running = self.query("/api/ps").get("models") or []
+            return {model["name"]: model.get("context_length", 0) for model in running}
+        if self.name == "LM Studio":
+            models = self.query("/api/v1/models").get("models") or []
+            instances = [instance for model in models for instance in model.get("loaded_instances") or []]
+            return {instance["id"]: instance["config"].get("context_length", 0) for instance in instances}
+        statuses = {name: model.get("status") for name, model in self.models.items()}  # From llama-server's router.
+        return {
+            name: 0 for name, status in statuses.items() if isinstance(status, dict) and status["value"] == "loaded"
+        }
+
+    def context_of(self, name: str) -> int | None:
+        """Learn a model's real context, from a server other than Ollama. One that has yet to load it is made to."""
+        if self.name == "LM Studio":
+            if name not in self.loaded():
+                self.query("/api/v1/models/load", {"model": name}, LOAD_SECONDS)
+            return self.loaded().get(name)
+        entry = self.models.get(name) or next(iter(self.models.values()), {})
+        base = self.models.get(entry.get("parent") or "", entry)  # vLLM tells it only of a LoRA's base model.
+        told = base.get("max_model_len") or (entry.get("meta") or {}).get("n_ctx") or entry.get("context_length")
+        if not told and self.name == "llama-server":
+            properties = self.query(f"/props?model={quote(name)}", timeout=LOAD_SECONDS)
+            told = properties.get("default_generation_settings", {}).get("n_ctx")
+        return int(told) if told else None
+
     def choose(self) -> str:
-        """Pick a model: on Ollama one with tools, and never one in its cloud. Hosted ones are not guessed among."""
+        """Pick a model: on Ollama a local one with tools, and elsewhere a loaded one. Hosted ones are not guessed."""
         names = [name for name in self.models if not re.search("embed|cloud$|deskhand$", name)]
         if self.is_ollama:
             shown = {name: self.show(name) for name in names}
             local = [name for name in names if not shown[name].get("remote_host")]
             with_tools = [name for name in local if "tools" in shown[name].get("capabilities", [])]
             return [*with_tools, *local, default_model()[0]][0]
+        if self.wants_key:
+            advice = "Set a valid OPENAI_API_KEY, which goes only to a server that is named with --base-url."
+            raise Stop(f"{self.url} wants a key. {advice}", BAD_USAGE)
         if not names or (len(names) > 1 and not LOOPBACK.match(self.url)):
             raise Stop(f"Name a model with --model. {self.url} lists: {', '.join(names[:20]) or 'none'}.", BAD_USAGE)
-        return names[0]
+        loaded = self.loaded()
+        return next((name for name in names if name in loaded), names[0])
 
     def pull(self, model: str) -> None:
         """Have Ollama download a model, with a progress bar."""
@@ -3368,25 +4817,50 @@ class Backend:
                 console.status(f"[{'#' * round(share * 25):25}] {share:.0%} {update['status']}")
 
 
+def as_object(reply: "httpx2.Response") -> Json:
+    """Read a reply that should be a JSON object. Any other counts as an empty one."""
+    return reply.json() if reply.is_success and reply.text.startswith("{") else {}
+
+
 def api_url(typed: str) -> str:
     """Complete a server's URL, however it was typed."""
-    url = typed.strip().rstrip("/").removesuffix("/chat/completions")
+    url, mark, query = typed.strip().partition("?")
+    url = url.rstrip("/").removesuffix("/chat/completions")
     if "://" not in url:
         has_plain_port = re.match(r"[^/]*:(?!443\b)\d+", url)
         url = f"http://{url}" if has_plain_port or LOOPBACK.match(url) else f"https://{url}"
-    return url if re.search(r"[^/]/v\d", url) else f"{url}/v1"
+    is_whole = re.search(r"[^/]/(v\d|deployments/)", url)  # Azure's has its version in the query.
+    return f"{url}{'' if is_whole else '/v1'}{mark}{query}"
 
 
-def local_backend(ports: Iterable[int] = PORTS) -> Backend | None:
-    """Find the first server that answers on a usual port."""
-    for port in ports:
-        try:
-            backend = Backend(f"http://127.0.0.1:{port}/v1")
-        except Exception:  # Anything at all may be listening there.
-            continue
-        if backend.models or backend.is_ollama:
+def ollama_url() -> str:
+    """Give Ollama's address as its own client would, by OLLAMA_HOST."""
+    host = os.getenv("OLLAMA_HOST", "").strip().rstrip("/").replace("0.0.0.0", "127.0.0.1") or "127.0.0.1"
+    if host.startswith(":"):
+        host = f"127.0.0.1{host}"
+    return api_url(host if re.search(r"://|:\d+$", host) else f"{host}:{OLLAMA_PORT}")
+
+
+def backend_at(url: str) -> Backend | None:
+    """See whether a model server is at an address where anything at all may be listening."""
+    try:
+        backend = Backend(url)
+    except Exception:
+        return None
+    return backend if backend.models or backend.is_ollama or backend.wants_key else None
+
+
+def find_backend(config: Config) -> Backend | None:
+    """Reach the given server, or else the first local one that answers. One that wants a key comes last."""
+    if config.base_url:
+        return Backend(api_url(config.base_url), API_KEY)
+    locked = None
+    for url in dict.fromkeys([ollama_url(), *(f"http://127.0.0.1:{port}/v1" for port in PORTS)]):
+        backend = backend_at(url)
+        if backend and not backend.wants_key:
             return backend
-    return None
+        locked = locked or backend
+    return locked
 
 
 def default_model() -> tuple[str, str]:
@@ -3415,8 +4889,11 @@ def private_ollama(confirm: Callable[[str], object]) -> str:
 
 
 def start_ollama(confirm: Callable[[str], object]) -> Backend:
-    """Run Ollama for the length of this run."""
-    environment = os.environ | {"OLLAMA_HOST": "127.0.0.1"}
+    """Run Ollama for the length of this run, open to this machine alone."""
+    url = ollama_url()
+    if not LOOPBACK.match(url):
+        raise Stop(f"Nothing answers at {url}, which OLLAMA_HOST names.\n{BACKEND_HELP}", BAD_USAGE)
+    environment = os.environ | {"OLLAMA_HOST": urlsplit(url).netloc}
     program = shutil.which("ollama")
     if not program:
         program = private_ollama(confirm)
@@ -3425,95 +4902,149 @@ def start_ollama(confirm: Callable[[str], object]) -> Backend:
         server = Job([program, "serve"], environment, stdout=output, stderr=output)
     at_exit.callback(server.end)
     while server.poll() is None:
-        if backend := local_backend([OLLAMA_PORT]):
+        if backend := backend_at(url):
             return backend
         time.sleep(0.1)
     raise Stop(f"Ollama ended with status {server.returncode}; see {output.name}.\n{BACKEND_HELP}", BAD_USAGE)
 
 
-# ── Replies ──
+# ── Calls written as text ──
 
-REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")
+DEEPEST_ARGUMENTS = 50
+MOST_CANDIDATES = 200  # Places in one reply that are tried as calls. Each try may read the whole reply.
 MARKUP = re.compile(
     r"""(?sx)
-      (?P<thought> <think> .*? (</think> | \Z) )
-    | (?P<thought_end> </think> )
+      (?P<thought_end> </think> (?!`) )
     | <function= (?P<tool> [\w.-]+ ) > (?P<body> .*? ) (?P<closed> </function> | \Z )
     | \{ \s* ( "name": \s* "(?P<name> [\w.-]+ )", \s* )? "(arguments|parameters)"
     | \{ \s* "name"
     """
 )
+CALL_WRAPPERS = re.compile(r"</?tool_call>|<\|python_tag\|>|\[(END_)?TOOL_(CALLS|REQUEST)]|[\[\],]")
+QUOTED = re.compile(r"(?s)```(?!tool).*?```|`[^`\n]+`")
+SPECIAL_TOKEN = re.compile(  # What chat templates put round a call: tags about tools, and tokens between bars.
+    r"""(?ix)
+      < [|｜] [\w▁]+ [|｜]? > | < [\w:/]{0,20} (tool | function) _? call | < (function= | invoke\  | arg_key> )
+    | \[TOOL_ | ```tool | to=functions\.
+    """
+)
 
 
-def calls_in_text(text: str, tools: dict[str, Tool]) -> tuple[str, list[Json]]:
-    """Part a reply into its prose and the calls written in it as JSON, Hermes or Qwen XML. Thinking is dropped."""
+class Written(NamedTuple):
+    """A reply's text, taken apart."""
+
+    prose: str  # All but its calls and its thinking.
+    calls: list[Json]
+    whole: str  # All but its thinking.
+
+
+def calls_in_text(text: str, tools: dict[str, Tool]) -> Written:
+    """Find the calls that are written in a reply as JSON, Hermes or Qwen XML."""
+    if text.lstrip().startswith("<think>"):
+        text = text.partition("</think>")[2]
     prose = ""
     calls: list[Json] = []
-    position = 0
-    while match := MARKUP.search(text, position):
+    start = position = 0
+    for _ in range(MOST_CANDIDATES):
+        match = MARKUP.search(text, position)
+        if not match:
+            break
         prose += text[position : match.start()]
-        position = match.end()
-        if match["thought_end"]:  # Some templates open the block themselves.
-            prose, calls = "", []
-        elif not match["thought"]:
-            call, position = xml_call(match, tools) if match["tool"] else json_call(match)
-            # What names no tool is a call only if it is tagged as one, or is all that was said.
-            is_alone = not (prose + text[position:]).strip()
-            if call and (call["name"] in tools or "<tool_call>" in prose or is_alone):
-                calls.append(call)
-            else:
-                prose += text[match.start() : position]
-    prose += text[position:]
-    if calls:
-        prose = re.sub(r"</?tool_call>|```(json|xml)?", "", prose)
-    return prose.strip(), calls
+        call, position = (None, match.end()) if match["thought_end"] else call_at(match, tools)
+        # What names no tool is a call only if it is tagged as one, or is all that was said.
+        if call and (call["name"] in tools or "<tool_call>" in prose or not (prose + text[position:]).strip()):
+            calls.append(call)
+            continue
+        prose += text[match.start() : position]
+        if match["thought_end"]:
+            calls = []  # Some templates open the block themselves, so all before this may be thinking.
+            if not start and ends_thinking(prose):
+                prose, start = "", position
+    return Written(prose + text[position:], calls, text[start:].strip())
 
 
-def json_call(match: re.Match[str]) -> tuple[Json | None, int]:
+def ends_thinking(prose: str) -> bool:
+    """Tell whether the </think> that ends some text closes a block, as against being talked about."""
+    return "<think>" not in prose and not prose.endswith(" </think>") and prose.count("```") % 2 == 0
+
+
+def call_at(match: re.Match[str], tools: dict[str, Tool]) -> tuple[Json | None, int]:
     """Read the call that begins at a match, if it is one, and tell where it ends. One cut short has no arguments."""
+    if match["tool"]:
+        arguments = dict(re.findall(r"(?s)<parameter=([\w.-]+)>\n?(.*?)(?:\n?</parameter>|\Z)", match["body"]))
+        return {"name": match["tool"], "arguments": arguments if match["closed"] else None}, match.end()
     try:
         found, end = json.JSONDecoder(strict=False).raw_decode(match.string, match.start())
     except (ValueError, RecursionError):
-        if match["name"]:
+        if match["name"] in tools:
             return {"name": match["name"], "arguments": None}, len(match.string)
         return None, match.end()
-    arguments = found.get("arguments", found.get("parameters"))
-    if arguments is None:
-        return None, end
-    return {"name": str(found.get("name")), "arguments": arguments}, end
+    given = found.get("arguments", found.get("parameters"))
+    return None if given is None else {"name": str(found.get("name")), "arguments": given}, end
 
 
-def xml_call(match: re.Match[str], tools: dict[str, Tool]) -> tuple[Json | None, int]:
-    """Do the same for Qwen's XML. All its values are text, so the tool's schema says which hold JSON."""
-    name = match["tool"]
-    arguments = dict(re.findall(r"(?s)<parameter=([\w.-]+)>\n?(.*?)\n?</parameter>", match["body"]))
-    schemas = tools[name].spec["parameters"]["properties"] if name in tools else {}
-    for key in arguments.keys() & schemas.keys():
-        if schemas[key].get("type") != "string":
-            with suppress(ValueError):
-                arguments[key] = json.loads(arguments[key])
-    return {"name": name, "arguments": arguments if match["closed"] else None}, match.end()
+def is_unread_call(text: str, tools: dict[str, Tool]) -> bool:
+    """Tell whether text is a call in a markup that we do not parse: it has special tokens, or is only a call."""
+    names = "|".join(map(re.escape, tools))
+    plain = QUOTED.sub("", text)
+    is_bare_call = re.fullmatch(rf"(?s)\[?(call:|functions\.)?({names})(\(.*\)|(\[ARGS])?\s*\{{.*\}})]?", text)
+    return bool(is_bare_call or (SPECIAL_TOKEN.search(plain) and re.search(names, plain)))
 
 
-def parsed_arguments(given: object) -> Json | None:
-    """Read a call's arguments, which may be an object or the JSON for one."""
-    if isinstance(given, str):
-        try:
-            given = json.loads(given or "{}", strict=False)
-        except ValueError:
-            return None
-    return given if isinstance(given, dict) else None
+def is_too_deep(value: object) -> bool:
+    """Tell whether a value is nested more deeply than any real arguments are."""
+    level = [value]
+    for _ in range(DEEPEST_ARGUMENTS):
+        lists = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, (dict, list))]
+        level = list(chain.from_iterable(lists))
+    return bool(level)
+
+
+def conformed(value: object, schema: Json) -> object:
+    """Convert a value that is JSON where its schema wants text, or the other way round."""
+    kind = schema.get("type")
+    if kind == "string" and isinstance(value, (dict, list)):
+        return json.dumps(value, indent=2, ensure_ascii=False) + "\n"
+    if kind not in (None, "string") and isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value, strict=False)
+    return [value] if kind == "array" and isinstance(value, dict) else value
+
+
+def read_call(found: Json, tools: dict[str, Tool]) -> Call:
+    """Make a call of what a model sent, with arguments of the types that its tool wants."""
+    name, given = found["name"], found["arguments"]
+    call = Call(name, None, found.get("id") or new_id(), found.get("extra_content"))
+    given = {} if given == "" else conformed(given, NO_FIELDS)
+    if isinstance(given, dict) and not is_too_deep(given):
+        schemas = tools[name].spec["parameters"]["properties"] if name in tools else {}
+        arguments = {key: conformed(value, schemas.get(key, {})) for key, value in given.items()}
+        call.arguments = None if is_too_deep(arguments) else arguments
+    return call
+
+
+# ── Replies ──
+
+REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")
+CHARACTERS_A_TOKEN = 4
+NO_REPLY = "(nothing)"  # Stands in the history for an empty reply, which servers reject.
+BRIDGE = "(waiting)"  # Stands between a tool's result and the user's words, where templates want a reply.
+FAULTS = {  # What can make a reply neither calls nor an answer, and what the model is told of it.
+    "empty": "Your reply was empty or cut short.",
+    "overthought": "You thought until the limit. Think less.",
+    "unread": "Your tool call could not be read, so nothing ran.",
+}
 
 
 class Reply:
     """A model's answer, put together from the pieces of a stream."""
 
     def __init__(self) -> None:
-        self.content = ""
+        self.pieces: dict[str, list[Any]] = {"content": []}  # Reasoning keeps the name that it came by.
+        self.calls: list[Json] = []  # The arguments of each are a list of pieces too.
         self.finish = ""
         self.usage: Json = {}
-        self.calls: list[Json] = []
-        self.reasoning: Json = {}  # Under the names that it came by, since providers want it back.
+        self.length = 0  # In characters, with each chunk counted as a token at least.
 
     def add(self, chunk: Json) -> str:
         """Take in one chunk, and return its text."""
@@ -3523,55 +5054,141 @@ class Reply:
         delta = choice.get("delta") or {}
         self.usage = chunk.get("usage") or self.usage
         self.finish = choice.get("finish_reason") or self.finish
-        for key in filter(delta.get, REASONING_FIELDS):
-            self.reasoning[key] = self.reasoning[key] + delta[key] if key in self.reasoning else delta[key]
-        for piece in delta.get("tool_calls") or []:
-            self.add_to_call(piece)
         text = delta.get("content") or ""
         if not isinstance(text, str):  # Mistral sends a list of parts, of which those with no `text` are thoughts.
             text = "".join(part.get("text", "") for part in text)
-        self.content += text
+        self.pieces["content"].append(text)
+        length = len(text)
+        for key in filter(delta.get, REASONING_FIELDS):
+            self.pieces.setdefault(key, []).append(delta[key])
+            length += len(delta[key])
+        length += sum(map(self.add_to_call, delta.get("tool_calls") or []))
+        self.length += max(length, CHARACTERS_A_TOKEN)
         return text
 
-    def add_to_call(self, piece: Json) -> None:
-        """Take in a piece of a call. A new id is a new call; a piece with none goes on with the call at its index."""
+    def add_to_call(self, piece: Json) -> int:
+        """Take in a piece of a call, and give its length. One with no id goes on with the call at its index."""
         function = piece.pop("function", None) or {}
         key = "id" if piece.get("id") else "index"
-        call = next((call for call in reversed(self.calls) if piece.get(key) in (None, call.get(key))), None)
-        if not call or (function.get("name") and call["arguments"].endswith("}")):
-            call = {"name": "", "arguments": ""}
+        call = next((call for call in self.calls[:-100:-1] if piece.get(key) in (None, call.get(key))), None)
+        if not call or (function.get("name") and call["arguments"][-1].endswith("}")):
+            call = {"name": "", "arguments": [""]}
             self.calls.append(call)
-        arguments = function.pop("arguments", None) or ""
-        call["arguments"] += arguments if isinstance(arguments, str) else compact_json(arguments)
+        arguments = function.pop("arguments", None)
+        if arguments:
+            call["arguments"].append(arguments if isinstance(arguments, str) else compact_json(arguments))
         call.update({key: value for key, value in (piece | function).items() if value not in (None, "")})
+        return len(call["arguments"][-1]) if arguments else 0
 
-    def repaired(self, tools: dict[str, Tool]) -> tuple[str, list[Call]]:
-        """Return the prose and the calls. A call that must not be run has no arguments."""
-        prose, written = calls_in_text(self.content, tools)
-        calls = [
-            Call(
-                call["name"], parsed_arguments(call["arguments"]), call.get("id") or new_id(), call.get("extra_content")
-            )
-            for call in self.calls or written
-        ]
-        if calls and self.finish == "length":  # A server may close the brackets of a call that it cut.
-            calls[-1].arguments = None
-        return prose, calls
+    def raw(self) -> Json:
+        """Give the reply as the model sent it, with its pieces joined."""
+        joined = {
+            key: list(chain(*pieces)) if key == "reasoning_details" else "".join(pieces)
+            for key, pieces in self.pieces.items()
+        }
+        calls = [call | {"arguments": "".join(call["arguments"])} for call in self.calls]
+        content = joined.pop("content")
+        return {"content": content, "finish": self.finish, "usage": self.usage, "calls": calls, "reasoning": joined}
+
+
+class Meaning(NamedTuple):
+    """What a reply comes to: calls, with any words beside them; or an answer; or one of the FAULTS."""
+
+    text: str
+    calls: list[Call]
+    fault: str = ""
+
+
+def understood(raw: Json, tools: dict[str, Tool], *, calls_natively: bool = False) -> Meaning:
+    """Read a reply. From a model that `calls_natively`, a call among other words is only being talked about."""
+    written = calls_in_text(raw["content"], tools)
+    is_example = calls_natively and CALL_WRAPPERS.sub("", written.prose).strip()
+    found = raw["calls"] or ([] if is_example else written.calls)
+    if not found:
+        is_attempt = written.whole.endswith("</tool_call>") if written.calls else is_unread_call(written.whole, tools)
+        return Meaning(written.whole, [], "unread" if is_attempt else fault_of(written.whole, raw))
+    calls = [read_call(call, tools) for call in found]
+    if raw["finish"] == "length":  # A server may close the brackets of a call that it cut.
+        calls[-1].arguments = None
+    prose = re.sub(r"</?tool_call>|```(json|xml)?", "", written.prose) if written.calls else written.prose
+    return Meaning(prose.strip(), calls)
+
+
+def fault_of(text: str, raw: Json) -> str:
+    """Say what keeps a reply with no calls from being an answer, if anything does."""
+    if raw["finish"] == "unread":
+        return "unread"
+    if raw["finish"] == "length":
+        return "overthought" if not text and (raw["reasoning"] or raw["content"]) else "empty"
+    is_copy = text.startswith(("<tool_response>", NO_REPLY, BRIDGE))  # A small model may copy what it was shown.
+    return "empty" if is_copy or not text else ""
+
+
+def reply_schema(tools: dict[str, Tool]) -> Json:
+    """Give the `response_format` under which a reply can only be one good call, or an answer."""
+
+    def only(**properties: Json) -> Json:
+        return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+    calls = [only(name={"enum": [name]}, arguments=offered.spec["parameters"]) for name, offered in tools.items()]
+    schema = {"anyOf": [*calls, only(answer={"type": "string"})]}
+    return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+
+
+def unwrapped(content: str) -> str:
+    """Take an answer out of the JSON that `reply_schema` puts it in. Anything else stays as it is."""
+    try:
+        return str(json.loads(content, strict=False)["answer"])
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return content
 
 
 def data_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
     """Give the data of each server-sent event. The response's own `iter_lines` would also split at U+2028."""
-    rest = b""
+    rest = bytearray()
     for piece in chain(pieces, [b"\n"]):
-        *lines, rest = (rest + piece).split(b"\n")
-        yield from (line.removeprefix(b"data:").strip() for line in lines if line.startswith(b"data:"))
+        rest += piece
+        if len(rest) > LARGEST_MESSAGE:
+            raise ConnectionError("the stream has a line with no end")
+        if b"\n" in piece:
+            *lines, rest = rest.split(b"\n")
+            yield from (bytes(line[5:].strip()) for line in lines if line.startswith(b"data:"))
 
 
 # ── The model ──
 
-OLLAMA_CONTEXT = 16_384  # What we ask for. Its own default is too small to work in.
+OLLAMA_CONTEXT = 16_384  # The least that we ask for. Its own default is too small to work in.
 OLLAMA_DEFAULT_CONTEXT = 4096
 HOSTED_CONTEXT = 128_000
+MOST_PICTURES = 6
+MOST_BREAKS = 3  # How often one reply may break off.
+LESS_THINKING: dict[str, Json] = {  # By the kind of server.
+    "Ollama": {"reasoning_effort": "none"},
+    "llama-server": {"chat_template_kwargs": {"enable_thinking": False}},
+    "vLLM": {"chat_template_kwargs": {"enable_thinking": False}, "reasoning_effort": "low"},
+}
+QUIRKS = [  # What a server's error means, by the words that it has. The first that fits counts.
+    ("unread", r"(error|failed to) pars(e|ing) (tool call:|input)"),  # Ollama, llama-server. They quote the model.
+    ("unread", r"tool_use_failed|XML syntax error"),  # Groq; Ollama's parser for Qwen.
+    ("overflow", r"context (length|size|window)|context_length_exceeded"),  # OpenAI, vLLM, llama-server, LM Studio.
+    ("overflow", r"(prompt|request|input).{,20} too (long|large)|^413"),  # Anthropic; proxies.
+    ("overflow", r"input token count.{,20} exceeds"),  # Gemini.
+    ("overflow", r"^the stream was empty, twice"),  # LM Studio can answer an overflow with an empty 200.
+    ("reasoning", r"reasoning_effort"),  # OpenAI: GPT-5.4 and later refuse to reason and use tools.
+    ("pictures", r"at most (?P<most>\d+) image"),  # vLLM.
+    ("pictures", r"\b(image|multimodal|vision)"),  # llama-server with no projector; hosted text models.
+    ("tools", r"support.{,12} tool|tool.{,24}support"),  # Ollama, with a model that has none.
+    ("tools", r"auto-tool-choice|--jinja"),  # vLLM and llama-server, started without those flags.
+    ("tools", r"roles must alternate"),  # Gemma's template, which has no role for tools.
+]
+
+
+def quirk_in(complaint: str) -> tuple[str, Json]:
+    """Look a server's error up. Give what it means, and any figures that it names."""
+    for meaning, words in QUIRKS:
+        if match := re.search(words, complaint[:1000], re.IGNORECASE):
+            return meaning, match.groupdict()
+    return "", {}
 
 
 class Model:
@@ -3579,13 +5196,13 @@ class Model:
 
     def __init__(self, backend: Backend, name: str, config: Config) -> None:
         self.backend = backend
-        self.timeout = config.timeout
-        entry = backend.models.get(name) or next(iter(backend.models.values()), {})
-        told = entry.get("max_model_len") or (entry.get("meta") or {}).get("n_ctx") or HOSTED_CONTEXT
-        self.context: int = config.context or (OLLAMA_CONTEXT if backend.is_ollama else told)
+        self.name = name
+        self.config = config
+        self.context = config.context or HOSTED_CONTEXT
         self.options: Json = {"model": name, "stream": True, "stream_options": {"include_usage": True}}
         self.native_tools = True
-        self.vision = True
+        self.most_pictures = MOST_PICTURES
+        self.refused_options: set[str] = set()
 
     @cached_property
     def client(self) -> "openai.OpenAI":
@@ -3597,66 +5214,123 @@ class Model:
         )
 
     def load(self) -> None:
-        """On Ollama, load a copy of the model that has a real context, since /v1 cannot ask for one."""
+        """Learn what the model can do and how much it can read, loading it if that is the only way."""
         if not self.backend.is_ollama:
+            self.context = self.config.context or self.backend.context_of(self.name) or HOSTED_CONTEXT
             return
-        name = self.options["model"]
-        shown = self.backend.show(name)
-        copy = f"{name}-deskhand" if ":" in name.split("/")[-1] else f"{name}:deskhand"
-        recipe = {"model": copy, "from": name, "parameters": {"num_ctx": self.context}, "stream": False}
-        if self.backend.query("/api/create", recipe):
-            name = copy
-        self.backend.query("/api/generate", {"model": name}, timeout=600)
-        running = self.backend.query("/api/ps").get("models", [])
-        loaded: Json = next((model for model in running if model["name"] == name), {})
-        assumed = self.context if name == copy else OLLAMA_DEFAULT_CONTEXT
-        self.context = min(self.context, loaded.get("context_length", assumed))
+        shown = self.backend.show(self.name)
+        own = dict(re.findall(r"(?m)^(\w+) +([\d.]+)$", shown.get("parameters", "")))
         self.native_tools = "tools" in shown.get("capabilities", [])
-        self.vision = "vision" in shown.get("capabilities", [])
-        self.options |= {"model": name, "temperature": 0.1, "max_tokens": self.context // 2}
-        for key, value in re.findall(r"(?m)^(temperature|top_p) +(\S+)", shown.get("parameters", "")):
-            self.options[key] = float(value)  # /v1 would set both to 1.
-        if not loaded.get("size_vram") and (HOME / "output/ollama.txt").exists():  # We have had to start one.
-            console.show("This Ollama runs on the CPU alone. The GPU build is at https://ollama.com/download", "quiet")
+        self.most_pictures = MOST_PICTURES if "vision" in shown.get("capabilities", []) else 0
+        self.options["temperature"] = 0.1  # /v1 would set this and top_p to 1, whatever the model says.
+        self.options |= {key: float(own[key]) for key in ("temperature", "top_p") if key in own}
+        if shown.get("remote_host") or self.backend.http.base_url.host == "ollama.com":  # It has its whole context.
+            self.context = self.config.context or trained_context(shown) or HOSTED_CONTEXT
+        else:
+            self.load_copy(self.config.context or self.ollama_context(own), float(own.get("repeat_penalty", 1)))
+
+    def copy_name(self, context: int) -> str:
+        """Name our copy of an Ollama model. Runs that want other contexts must not share one."""
+        has_tag = ":" in self.name.split("/")[-1]
+        return f"{self.name}{'-' if has_tag else ':'}{context}-deskhand"
+
+    def loaded_context(self, name: str) -> int:
+        """Have Ollama load a model, and give the context that it got, or 0 if that is not said."""
+        self.backend.query("/api/generate", {"model": name}, LOAD_SECONDS)
+        loaded = self.backend.loaded()
+        return loaded.get(name) or loaded.get(f"{name}:latest", 0)
+
+    def ollama_context(self, own: dict[str, str]) -> int:
+        """Choose a context: what the model or the server is set to, if that is larger than ours."""
+        if "num_ctx" in own:
+            return max(OLLAMA_CONTEXT, int(own["num_ctx"]))
+        if self.copy_name(OLLAMA_CONTEXT) in self.backend.loaded():  # The last run found out, at the cost of a load.
+            return OLLAMA_CONTEXT
+        return max(OLLAMA_CONTEXT, self.loaded_context(self.name))
+
+    def load_copy(self, context: int, repeat_penalty: float) -> None:
+        """Load a copy with settings that /v1 cannot ask for. Older Ollamas' penalty of 1.1 spoils copied code."""
+        name, assumed = self.copy_name(context), context
+        parameters = {"num_ctx": context, "repeat_penalty": repeat_penalty}
+        if not self.backend.query(
+            "/api/create", {"model": name, "from": self.name, "parameters": parameters, "stream": False}
+        ):
+            name, assumed = self.name, OLLAMA_DEFAULT_CONTEXT
+        self.context = min(context, self.loaded_context(name) or assumed)
+        self.options |= {"model": name, "max_tokens": self.context // 2}
+        if (HOME / "output/ollama.txt").exists():  # We have had to start one.
+            running = self.backend.query("/api/ps").get("models") or []
+            if not any(model.get("size_vram") for model in running):
+                console.say(
+                    "This Ollama runs on the CPU alone. The GPU build is at https://ollama.com/download", "quiet"
+                )
+
+    def options_after(self, fault: str, tools: dict[str, Tool]) -> Json:
+        """Give what to add to one request, so that a bad reply does not come again."""
+        if fault == "overthought":
+            options = LESS_THINKING.get(self.backend.name, {"reasoning_effort": "low"})
+        else:
+            options = {"response_format": reply_schema(tools)} if fault else {}
+        return {key: value for key, value in options.items() if key not in self.refused_options}
+
+    def ask(self, request: Json) -> Json:
+        """Get a raw reply, open to Ctrl-C."""
+        abandoned = threading.Event()
+        try:
+            raw = console.wait("thinking", threads.submit(self.stream, request, abandoned)).raw()
+        finally:
+            abandoned.set()
+        if "response_format" in request:
+            raw |= {"content": unwrapped(raw["content"]), "constrained": True}
+        return raw
 
     def stream(self, request: Json, abandoned: threading.Event) -> Reply:
         """Stream a reply to its very end, so that the connection lasts. The SDK tries again after a 429 or a 5xx."""
         import httpx2
 
         response = self.client.post(
-            f"{self.backend.url}/chat/completions",
-            content=compact_json(self.options | request).encode(errors="replace"),
+            self.backend.endpoint("chat/completions"),
+            content=compact_json(request).encode(errors="replace"),
             cast_to=httpx2.Response,
             stream=True,
-            options={"timeout": self.timeout},
+            options={"timeout": self.config.timeout},
         )
         reply = Reply()
         is_done = False
         with closing(response):
             for data in data_lines(response.iter_bytes()):
-                if abandoned.is_set():
-                    break
                 is_done |= data == b"[DONE]"
                 text = reply.add(json.loads(data)) if data.startswith(b"{") else ""
-                if text and console.live:
+                if abandoned.is_set() or reply.length > self.context * CHARACTERS_A_TOKEN:
+                    reply.finish = "length"
+                    break
+                if text and console.live and "response_format" not in request:
                     console.write(text)
         if not reply.finish and not is_done:  # Some servers send only one of the two signs.
-            raise ConnectionError("the stream ended early")
+            if not self.backend.is_ollama:
+                raise ConnectionError("the stream ended early" if reply.length else "the stream was empty")
+            reply.finish = "unread"  # That is how Ollama tells of a call that it could not parse.
         return reply
 
-    def adapt(self, complaint: str, tokens: int, *, had_pictures: bool) -> None:
-        """Change what a server has complained of, if we can."""
-        if re.search(r"(?i)context.(length|size|window)|(prompt|request|input).{,20} too (long|large)|^413", complaint):
-            self.context = min(tokens, self.context) * 9 // 10
-        elif "reasoning_effort" in complaint and "reasoning_effort" not in self.options:
-            self.options["reasoning_effort"] = "none"  # GPT-5.4 and later refuse to reason and use tools.
-        elif had_pictures and re.search("(?i)image|multimodal|vision", complaint):
-            self.vision = False
-        elif re.search(r"(?i)support.{,12} tool|tool.{,24}support|auto-tool-choice|jinja", complaint):
+    def adapt(self, quirk: str, figures: Json, passage: "Passage") -> None:
+        """Change what a server has complained of."""
+        if quirk == "overflow":
+            self.context = min(passage.tokens, self.context) * 9 // 10
+        elif quirk == "reasoning":
+            self.options["reasoning_effort"] = "none"
+        elif quirk == "pictures" and passage.pictures:
+            self.most_pictures = int(figures.get("most", 0))
+        elif quirk == "tools":
             self.native_tools = False
 
 
-def connect(config: Config) -> Model:
+def trained_context(shown: Json) -> int:
+    """Find the largest context in what Ollama shows of a model, or give 0."""
+    facts = shown.get("model_info") or {}
+    return next((int(value) for key, value in facts.items() if key.endswith(".context_length")), 0)
+
+
+def connect(config: Config, earlier: Log | None = None) -> Model:
     """Get to a model from whatever this machine has, asking once before any download."""
     has_agreed = config.yes
 
@@ -3667,15 +5341,13 @@ def connect(config: Config) -> Model:
         has_agreed = True
 
     try:
-        if config.base_url:
-            backend = Backend(api_url(config.base_url), API_KEY)
-        else:
-            backend = local_backend() or start_ollama(confirm)
+        backend = find_backend(config) or start_ollama(confirm)
     except Exception as error:
         where = config.base_url or "or install Ollama"
         raise Stop(f"Cannot reach {where}: {error}\n{BACKEND_HELP}", BAD_USAGE) from None
-    name = config.model or backend.choose()
-    console.show(f"{backend.name} at {backend.url}, model {name}", "quiet")
+    used = [reply.model for reply in earlier.of(ReplyEvent) if reply.server == backend.url] if earlier else []
+    name = used[-1] if used and not config.is_model_typed else config.model or backend.choose()
+    console.say(f"{backend.name} at {backend.url}, model {name}", "quiet")
     if backend.is_ollama and not backend.show(name):
         confirm("Ollama lacks the model. Go ahead")
         backend.pull(name)
@@ -3692,39 +5364,61 @@ SYSTEM = (
     "work you did not do."
 )
 CALL_FORMAT = 'To use a tool, write <tool_call>{"name": NAME, "arguments": {...}}</tool_call> and stop. Tools:'
-NO_REPLY = "(nothing)"  # Stands for an empty reply, which servers reject.
 NO_RESULT = "Interrupted before it finished, and not run again. Check what it did."
-WORD_BYTES = b' "' + bytes([*range(65, 91), *range(97, 123), *range(128, 192)])  # About four of these make a token.
 PICTURE_TOKENS = 1200
-MOST_PICTURES = 6
-FADED_WIDTH = 300
+FADED_ROOM = 100  # Tokens that an old result keeps, and the least that a new one is given.
 
 
-def tokens_in(text: str) -> int:
-    """Count tokens, on the high side: each digit, sign and character beyond ASCII is one."""
-    data = text.encode(errors="replace")
-    return (len(data) + 3 * len(data.translate(None, WORD_BYTES))) // 4
-
-
-@dataclass
 class Passage:
-    """Some messages, and what they cost."""
+    """Some messages, and what they cost. User and assistant alternate in them, as some chat templates demand."""
 
-    messages: list[Json] = field(default_factory=list)
-    tokens: int = 0
-    pictures: int = 0
+    def __init__(self, tokens: int = 0) -> None:
+        self.messages: list[Json] = []
+        self.tokens = tokens
+        self.pictures = 0
 
     def say(self, role: str, content: str, **more: Any) -> None:
         """Add a message of text."""
-        self.messages.append({"role": role, "content": content, **more})
-        self.tokens += tokens_in(compact_json(self.messages[-1]))
+        message = {"role": role, "content": content, **more}
+        self.tokens += tokens_in(compact_json(message))
+        self.add(message)
 
     def show(self, pictures: list[str]) -> None:
-        """Add a message of pictures, which only the user's role may hold."""
+        """Add pictures, which only the user's role may hold."""
         images = [{"type": "image_url", "image_url": {"url": JPEG_URL + data}} for data in pictures]
-        self.messages.append({"role": "user", "content": [{"type": "text", "text": "The tool's image:"}, *images]})
         self.tokens += PICTURE_TOKENS * len(images)
         self.pictures += len(images)
+        self.add({"role": "user", "content": [*as_parts("The tool's image:"), *images]})
+
+    def add(self, message: Json) -> None:
+        """Add a message. One of the user's joins another before it, and is kept apart from a tool's."""
+        last_role = self.messages[-1]["role"] if self.messages else ""
+        if message["role"] == "user" and last_role == "tool":
+            self.say("assistant", BRIDGE)
+        elif message["role"] == "user" == last_role:
+            first, second = self.messages.pop()["content"], message["content"]
+            is_text = isinstance(first, str) and isinstance(second, str)
+            message["content"] = f"{first}\n\n{second}" if is_text else as_parts(first) + as_parts(second)
+        self.messages.append(message)
+
+    def with_newest_pictures(self, most: int) -> list[Json]:
+        """Give the messages, less the oldest pictures beyond some number."""
+        excess = self.pictures - most
+        messages = list(self.messages)
+        for index, message in enumerate(messages if excess > 0 else []):
+            parts = as_parts(message["content"])
+            dropped = [place for place, part in enumerate(parts) if part["type"] == "image_url"][:excess]
+            if dropped:
+                messages[index] = message | {
+                    "content": [part for place, part in enumerate(parts) if place not in dropped]
+                }
+                excess -= len(dropped)
+        return messages
+
+
+def as_parts(content: str | list[Json]) -> list[Json]:
+    """Give a message's content as a list of parts."""
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def wire_call(call: Call) -> Json:
@@ -3734,50 +5428,120 @@ def wire_call(call: Call) -> Json:
     return {"id": call.id, "type": "function", "function": function} | signature
 
 
-def project_instructions(width: int) -> str:
-    """Read AGENTS.md, unless it is a link that leads out of the project or to a secret."""
+def project_instructions(room: int) -> str:
+    """Read the project's instructions, but for a link that leads out of it or to a secret."""
+    folder = Path.cwd().resolve()
+    root = repository_of(folder) or folder
+    files = instruction_files(folder)
     text = ""
-    for name in Path().glob("[Aa][Gg][Ee][Nn][Tt][Ss].[Mm][Dd]"):
-        path = name.resolve()
-        if path.is_file() and Path.cwd() in path.parents and not SECRET_FILE.search(str(path)):
-            with suppress(ToolError):
-                text += "\n\nAGENTS.md:\n" + clip(next(text_blocks(path), ""), width, "Read it")
+    for path in files:
+        if path.is_file() and path.resolve().is_relative_to(root) and not is_secret(path, folder):
+            with suppress(ToolError, OSError):
+                words = fitted(next(TextFile(path).blocks(), ""), room // len(files), "Read it", width=BLOCK)
+                text += f"\n\n{os.path.relpath(path, folder)}:\n{words}"
     return text
 
 
+def commands_in(events: Iterable[Event]) -> list[str]:
+    """List the commands that ran."""
+    ran = [event for event in events if isinstance(event, ResultEvent) and event.stopped not in ("held", "refused")]
+    return [str(event.arguments.get("command")) for event in ran if event.tool == "shell"]
+
+
+def files_in(events: Iterable[Event]) -> list[str]:
+    """List the files that were changed, whichever tool did it."""
+    paths = set()
+    for event in events:
+        if isinstance(event, ChangeEvent):
+            paths.add(event.file)
+        elif isinstance(event, DiskEvent):
+            paths.update(event.files)
+    return sorted(display_name(path, os.getcwd()) for path in paths)
+
+
+def users_words(event: Event) -> str:
+    """Give what an event says to the model in the user's role, if anything."""
+    if isinstance(event, (UserEvent, NoticeEvent)):
+        return event.text
+    if isinstance(event, UndoEvent):
+        return f"[The user has undone your changes. These files are as they were before: {', '.join(event.files)}]"
+    if isinstance(event, PrereadEvent) and event.ok:
+        if event.tool == "list":
+            return f"[Files here: {event.text}]"
+        return f"[{event.arguments['path']} now holds:]\n{event.text}"
+    return ""
+
+
 class Transcript:
-    """The log as the model reads it. Each request extends the last, until one has to be compacted."""
+    """The log as the model reads it, within one budget of tokens. Each request extends the last, until compaction."""
 
     def __init__(self, session: Session, model: Model) -> None:
         self.session = session
-        self.events = session.log.events
         self.model = model
-        self.system = SYSTEM + project_instructions(model.context // 2)
-        self.start = 0  # Of the events before this, only the user's words are left.
+        self.system = SYSTEM + project_instructions(model.context // 6)
+        self.events = session.log.conversation()
+        self.logged = len(session.log.events)  # How many of the log's events have been taken in.
+        self.start = 0  # Of the events before this, only a recap is left.
         self.faded = 0  # The results before this are cut to a few lines.
         self.passage = Passage()  # The messages so far.
         self.end = 0  # The first event that is not in them.
+
+    @property
+    def budget(self) -> int:
+        """The tokens that a request may take. The rest of the context is for the reply."""
+        return self.model.context * 3 // 4
+
+    def room_for_results(self) -> int:
+        """Tell how many tokens one reply's results may take, so that compaction can always keep them."""
+        return max(FADED_ROOM, (self.budget - self.opening().tokens) // 2)
 
     def tools(self) -> Json:
         """Give the part of a request that offers the tools, unless they go in the system prompt."""
         specs = [{"type": "function", "function": offered.spec} for offered in self.session.tools.values()]
         return {"tools": specs} if self.model.native_tools else {}
 
-    def render(self) -> None:
-        """Write the messages afresh."""
+    def opening(self) -> Passage:
+        """Give what every request begins with."""
         system = [self.system]
         if not self.model.native_tools:
             system += [CALL_FORMAT, *(compact_json(offered.spec) for offered in self.session.tools.values())]
-        self.passage = Passage(tokens=tokens_in(compact_json(self.tools())))
-        self.passage.say("system", "\n".join(system))
+        passage = Passage(tokens_in(compact_json(self.tools())))
+        passage.say("system", "\n".join(system))
+        return passage
+
+    def render(self) -> None:
+        """Write the messages afresh."""
+        self.passage = self.opening()
         if self.start:
-            words = [event.text for event in self.events[: self.start] if isinstance(event, UserEvent)]
-            self.passage.say("user", "\n\n".join([*words, "[Earlier steps were dropped to save room.]"]))
+            self.recap(self.events[: self.start])
         self.end = self.start
         self.extend()
 
+    def recap(self, dropped: list[Event]) -> None:
+        """Keep of some events the user's words, the model's answers, and what was changed and run."""
+        answers = [event for event in dropped if isinstance(event, ReplyEvent) and event.is_answer()]
+        kept = {}
+        room = self.budget // 4
+        for answer in reversed(answers):  # The newest matter most.
+            if room > 0:
+                kept[id(answer)] = fitted(answer.text, room, "It was longer")
+                room -= tokens_in(kept[id(answer)])
+        has_spoken = False
+        for event in dropped:
+            if isinstance(event, (UserEvent, UndoEvent)):
+                self.passage.say("user", users_words(event))
+                has_spoken = True
+            elif id(event) in kept and has_spoken:
+                self.passage.say("assistant", kept[id(event)])
+                has_spoken = False
+        done = {"Files changed": files_in(dropped), "Commands run": list(dict.fromkeys(commands_in(dropped)))}
+        lists = [
+            fitted(f"{label}: {'; '.join(items)}", self.budget // 16, "More") for label, items in done.items() if items
+        ]
+        self.passage.say("user", "\n".join(["[Earlier steps were dropped to save room.]", *lists]))
+
     def replies_from(self, start: int) -> list[int]:
-        """Find where each reply from `start` on stands in the log."""
+        """Find where each reply from `start` on stands among the events."""
         return [index for index in range(start, len(self.events)) if isinstance(self.events[index], ReplyEvent)]
 
     def extend(self) -> None:
@@ -3788,172 +5552,173 @@ class Transcript:
             if isinstance(span[0], ReplyEvent):
                 results = [event for event in span if isinstance(event, ResultEvent)]
                 self.add_turn(span[0], results, faded=first < self.faded)
-            for event in span:
-                if isinstance(event, (UserEvent, NoticeEvent)):
-                    self.passage.say("user", event.text)
+            for words in filter(None, map(users_words, span)):
+                self.passage.say("user", words)
         self.end = len(self.events)
 
     def add_turn(self, reply: ReplyEvent, results: list[ResultEvent], *, faded: bool) -> None:
         """Add a reply and its results in the form that this model takes. A call left open by a kill is answered."""
-        width = FADED_WIDTH if faded else self.session.width + 500
-        texts = [clip(result.text, width, "Call again") for result in results]
+        room = FADED_ROOM if faded else self.budget // 2 + NOTICE_ROOM  # The context may have shrunk since.
+        texts = [fitted(result.text, room, "Call again", width=2 * RESULT_WIDTH) for result in results]
         texts += [NO_RESULT] * (len(reply.calls) - len(texts))
+        words = fitted(reply.text, FADED_ROOM * 4, "It went on") if reply.fault else reply.text
+        thinking = {key: "" for key in reply.raw["reasoning"] if key == "reasoning_content"}
+        if not reply.fault and not faded:
+            thinking = reply.raw["reasoning"]  # DeepSeek wants it back, or at least its field, and so does OpenRouter.
         if reply.calls and self.model.native_tools:
-            calls = [wire_call(call) for call in reply.calls]
-            self.passage.say("assistant", reply.text, tool_calls=calls, **reply.raw["reasoning"])
+            self.passage.say("assistant", words, tool_calls=[wire_call(call) for call in reply.calls], **thinking)
             for call, text in zip(reply.calls, texts):
                 self.passage.say("tool", text, tool_call_id=call.id)
         else:
             written = [compact_json({"name": call.name, "arguments": call.arguments or {}}) for call in reply.calls]
-            lines = [reply.text, *(f"<tool_call>{call}</tool_call>" for call in written)]
-            self.passage.say("assistant", "\n".join(lines).strip() or NO_REPLY)
+            lines = [words, *(f"<tool_call>{call}</tool_call>" for call in written)]
+            self.passage.say("assistant", "\n".join(lines).strip() or NO_REPLY, **thinking)
             for text in texts:
                 self.passage.say("user", f"<tool_response>\n{text}\n</tool_response>")
         pictures = [name for result in results for name in result.pictures]
-        if pictures and self.model.vision and not faded:
-            self.passage.show(picture_data(pictures))
+        if pictures and self.model.most_pictures and not faded:
+            self.passage.show(picture_data(pictures[-MOST_PICTURES:]))
 
     def fits(self, room: int) -> bool:
         """Tell whether the messages are within some tokens, and the limit on pictures."""
         return self.passage.tokens <= room and self.passage.pictures <= MOST_PICTURES
 
     def request(self) -> Json:
-        """Give a request that leaves the reply a quarter of the context, compacting if it must."""
-        budget = self.model.context * 3 // 4
-        self.session.width = min(RESULT_WIDTH, budget)
+        """Give the tools and the messages, compacting if they do not fit."""
+        self.events += self.session.log.events[self.logged :]
+        self.logged = len(self.session.log.events)
         if self.passage.messages:
             self.extend()
         else:
             self.render()
-        if not self.fits(budget):
-            self.compact(budget)
-        return self.tools() | {"messages": list(self.passage.messages)}
+        if not self.fits(self.budget):
+            self.compact()
+        return self.tools() | {"messages": self.passage.with_newest_pictures(self.model.most_pictures)}
 
-    def compact(self, budget: int) -> None:
+    def compact(self) -> None:
         """Fade all but the last turn; drop ever more turns until half the budget is free; then give up the last too."""
         end = len(self.events)
         turns = self.replies_from(self.start) or [end]
         last = turns[-1]
         kept = [len(turns) >> halvings for halvings in range(len(turns).bit_length())]
-        plans = [(turns[-number], last, budget // 2) for number in kept]
-        plans += [(last, last, budget), (last, end, budget), (end, end, budget)]
+        plans = [(turns[-number], last, self.budget // 2) for number in kept]
+        plans += [(last, last, self.budget), (last, end, self.budget), (end, end, self.budget)]
         for start, faded, room in plans:
             self.start, self.faded = start, faded
             self.render()
             if self.fits(room):
-                console.show("(compacted the conversation)", "quiet")
+                console.say("(compacted the conversation)", "quiet")
                 return
-        raise Stop(f"The task does not fit a context of {self.model.context}. Shorten it, or see AGENT_CONTEXT.")
+        raise self.overflow()
+
+    def overflow(self) -> Halt:
+        """Explain why not even the task fits."""
+        costs: Counter[str] = Counter()
+        for offered in self.session.tools.values():
+            costs[offered.server] += tokens_in(compact_json(offered.spec))
+        del costs[""]
+        if costs.total() < self.budget // 2:
+            return Halt(f"The task does not fit a context of {self.model.context}. Shorten it, or see AGENT_CONTEXT.")
+        [(server, cost)] = costs.most_common(1)
+        names = [name.partition("__")[2] for name, offered in self.session.tools.items() if offered.server == server]
+        return Halt(
+            f"The {len(names)} tools of the MCP server {server} take about {cost:,} tokens, of a context of "
+            f'{self.model.context:,}. Choose among them with "tools": [...] in its entry, or see AGENT_CONTEXT. '
+            f"They are: {', '.join(names)}."
+        )
 
 
-def next_reply(model: Model, transcript: Transcript, tries: int = 3) -> Reply:
-    """Get a reply, adapting to what the server rejects and trying again when the stream breaks."""
+def next_reply(transcript: Transcript, fault: str) -> Json:
+    """Get a raw reply, adapting to what the server rejects. `fault` is what was wrong with the last one."""
     import httpx2
     import openai
 
-    request = transcript.request()
-    sent = model.options | request
-    abandoned = threading.Event()
-    try:
-        return console.wait("thinking", threads.submit(model.stream, request, abandoned))
-    except (openai.APIError, httpx2.HTTPError, ConnectionError, ValueError) as error:
-        status = getattr(error, "status_code", "")
-        complaint = f"{status} {getattr(error, 'body', None) or error}".strip()
+    model = transcript.model
+    breaks: list[str] = []
+    while True:
+        extras = model.options_after(fault, transcript.session.tools)
+        request = model.options | extras | transcript.request()
+        try:
+            return model.ask(request)
+        except (openai.APIError, httpx2.HTTPError, ConnectionError, ValueError, RecursionError) as error:
+            status = getattr(error, "status_code", 0)
+            complaint = f"{status or ''} {getattr(error, 'body', None) or error}".strip()
+            was_retried = isinstance(error, openai.APIError)  # By the SDK.
+        quirk, figures = quirk_in(f"{complaint}, twice" if complaint in breaks else complaint)
+        if quirk == "unread":
+            return Reply().raw() | {"finish": "unread"}
         if status != httpx2.codes.TOO_MANY_REQUESTS:
-            model.adapt(complaint, transcript.passage.tokens, had_pictures=transcript.passage.pictures > 0)
-            transcript.session.width = min(RESULT_WIDTH, model.context * 3 // 4)
+            if extras and status and quirk != "overflow":
+                model.refused_options.update(extras)
+                continue
+            model.adapt(quirk, figures, transcript.passage)
             transcript.render()
-        if model.options | transcript.request() != sent:
-            return next_reply(model, transcript, tries)
-        if isinstance(error, openai.APIError) or tries == 1:  # The SDK has already tried again.
+            if model.options | extras | transcript.request() != request:
+                continue
+        breaks.append(complaint)
+        if was_retried or len(breaks) == MOST_BREAKS:
             advice = "Check --base-url, --model and OPENAI_API_KEY, or go on later with --resume last."
-            is_set_up = status in (401, 403, 404)
-            raise Stop(f"The server failed: {complaint}\n{advice}", BAD_USAGE if is_set_up else FAILED) from None
-        console.show(f"The reply broke off ({error}); asking again.", "error")
-        return next_reply(model, transcript, tries - 1)
-    finally:
-        abandoned.set()
+            raise Halt(f"The server failed: {complaint}\n{advice}", BAD_USAGE if status in (401, 403, 404) else FAILED)
+        console.say(f"The reply broke off ({complaint}); asking again.", "error")
 
 
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
 # 9 Agent
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
 
+OBSERVERS = ("read_file", "search", "look")
 WRITERS = ("edit_file", "write_file")
-REPEATS = 3  # The same outcome this many times running means that the model is stuck.
+REPEATS = 3  # Going round the same circle this many times means that the model is stuck.
+LONGEST_CIRCLE = 3
+CHECK_SECONDS = 3600
+READ_AHEAD_ROOM = 2000  # Tokens.
+REPLY_FORMS = 'Reply with one call, {"name": TOOL, "arguments": {...}}, or if you have finished, {"answer": TEXT}.'
+VLLM_FLAGS = "If its calls vanish, start vLLM with --enable-auto-tool-choice and --tool-call-parser."
 
 
-class Agent:
-    """The loop: ask the model, run its calls, and stop when it answers or is stuck."""
+class Workplace:
+    """A session with all our own tools, in the working folder."""
 
-    def __init__(self, session: Session, model: Model) -> None:
-        self.session = session
-        self.model = model
-        self.transcript = Transcript(session, model)
-        self.turns: list[list[object]] = []  # What came of each reply's calls, in the current task.
+    def __init__(self, config: Config, log: Log) -> None:
+        self.watch = Watch(log)
+        self.session = Session(config, log, TerminalPerson(), before_acting=self.watch.ready)
+        self.files = Files(self.session, self.watch)
+        self.shell = Shell(self.session, {})
 
-    def work(self) -> str:
-        """Work on the latest task, and return the model's answer."""
-        self.turns = []
-        steps = 0
-        while True:
-            try:
-                if answer := self.step():
-                    return answer
-            except KeyboardInterrupt:
-                self.session.gate.pause("Interrupted.")
-            steps += 1
-            if self.is_stuck():
-                self.halt("Stuck: three times, no progress.")
-            elif steps % self.session.config.max_steps == 0:
-                self.halt("Reached --max-steps.")
+    def equip(self, starting: list[futures.Future[list[Tool]]]) -> None:
+        """Offer our own tools, and those of the MCP servers that are starting."""
+        session, files = self.session, self.files
+        session.offer([tool(files.read_file), tool(files.search)])
+        if not session.config.read_only:
+            session.offer([tool(files.edit_file), tool(files.write_file), tool(self.shell.shell)])
+        if has_desktop() and not session.config.no_desktop:
+            session.offer(Desktop(session).tools())
+        for server in starting:
+            session.offer(console.wait("starting MCP servers", server))
 
-    def is_stuck(self) -> bool:
-        """Tell whether the last few replies all came to the same."""
-        return self.turns[-REPEATS:] == self.turns[-1:] * REPEATS != []
 
-    def halt(self, reason: str) -> None:
-        """Ask the person whether to go on. Under --yes, or with nobody there, end the run."""
-        if self.session.config.yes:
-            raise Stop(reason)
-        self.turns = []
-        self.session.gate.pause(reason, FAILED)
+def call_title(outcome: Outcome) -> str:
+    """Name a call in a few words."""
+    arguments = outcome.arguments
+    subject = next((arguments[key] for key in ("command", "pattern", "path", "window") if arguments.get(key)), "")
+    return f"{outcome.tool} {outcome.window or subject}".strip()
 
-    def step(self) -> str:
-        """Ask, and then act. Return the answer, if that is what the model gave."""
-        started = time.monotonic()
-        reply = next_reply(self.model, self.transcript)
-        text, calls = reply.repaired(self.session.tools)
-        tokens = {side: reply.usage.get(f"{side}_tokens") or 0 for side in ("prompt", "completion")}
-        self.session.log.write(ReplyEvent(text, calls, vars(reply), tokens, seconds_since(started)))
-        # A small model may copy what the prompt has in place of a result or of an empty reply. That is no answer.
-        is_copy = text.startswith(("<tool_response>", NO_REPLY))
-        if text and not calls and not is_copy and reply.finish != "length":
-            return text
-        console.show("" if console.live else text)
-        if not calls:
-            self.session.log.write(NoticeEvent("Your reply was empty or cut short. Call a tool, or answer briefly."))
-        self.turns.append(self.run_calls(calls))
+
+def doubt_about(results: list[ResultEvent], tools: dict[str, Tool]) -> str:
+    """Say what in the log speaks against a task being done. What the model says of it counts for nothing."""
+    deeds = [result for result in results if result.tool in tools and result.tool not in OBSERVERS]
+    if not deeds or deeds[-1].stopped in ("refused", "interrupted"):
         return ""
-
-    def run_calls(self, calls: list[Call]) -> list[object]:
-        """Run a reply's calls, and list what came of each."""
-        known = self.turns[-1] if self.turns else []
-        outcomes: list[object] = []
-        has_failed = has_learnt = False
-        for call in calls:
-            result = self.session.call(call, reason_to_hold(call, has_failed=has_failed, has_learnt=has_learnt))
-            outcome = "idle" if result.idle else (call.name, call.arguments, result.seen or result.text)
-            outcomes.append(outcome)
-            has_failed = not result.ok
-            has_learnt |= call.name not in (*WRITERS, "shell") and outcome not in known
-        return outcomes
+    last = deeds[-1]
+    if not last.ok:
+        return f"The last step failed: {clip(call_title(last), 200)}"
+    return last.broken
 
 
 def reason_to_hold(call: Call, *, has_failed: bool, has_learnt: bool) -> str:
     """Say why a call must not run, if it must not, given how the earlier calls of its reply went."""
     if call.arguments is None:
-        return "Not run: the arguments were cut short, or no valid JSON. Send the call again."
+        return "Not run: the arguments were cut short, nested too deeply, or no valid JSON. Send the call again."
     if has_failed:
         return "Not run, because an earlier call failed. Send it again if it is still right."
     if has_learnt and call.name in WRITERS:
@@ -3961,41 +5726,310 @@ def reason_to_hold(call: Call, *, has_failed: bool, has_learnt: bool) -> str:
     return ""
 
 
+def gist(outcome: Outcome) -> object:
+    """Reduce a call and its result to what tells whether anything new has happened."""
+    return "idle" if outcome.idle else (outcome.tool, outcome.arguments, outcome.seen or outcome.text)
+
+
+class Agent:
+    """The loop for one task: ask the model, run its calls, and stop when its answer stands or it is stuck."""
+
+    def __init__(self, place: Workplace, transcript: Transcript, *, in_conversation: bool) -> None:
+        self.place = place
+        self.session = place.session
+        self.log = place.session.log
+        self.transcript = transcript
+        self.model = transcript.model
+        self.in_conversation = in_conversation
+        self.results: list[ResultEvent] = []
+        self.turns: list[list[object]] = []  # The gist of what each reply came to.
+        self.fault = ""  # What was wrong with the last reply.
+        self.was_doubted = False
+        self.calls_natively = any(reply.raw["calls"] for reply in self.log.of(ReplyEvent))
+
+    def work(self, task: str) -> str:
+        """Work on a task, or with none go on with the last. Return the model's answer."""
+        if task:
+            self.log.write(UserEvent(task))
+            read_ahead(self.place.files, task, min(READ_AHEAD_ROOM, self.transcript.room_for_results() // 2))
+        steps = 0
+        while True:
+            try:
+                answer = self.step()
+                if answer and self.lets_stand():
+                    return answer
+            except KeyboardInterrupt:
+                if self.in_conversation:
+                    raise
+                self.session.gate.pause("Interrupted.")
+            steps += 1
+            if self.is_stuck():
+                hint = VLLM_FLAGS if self.fault and self.model.backend.name == "vLLM" else ""
+                self.halt(f"Stuck: three times, no progress. {hint}".strip())
+            elif steps % self.session.config.max_steps == 0:
+                self.halt("Reached --max-steps.")
+
+    def is_stuck(self) -> bool:
+        """Tell whether the last replies have gone round in a circle."""
+        circles = (self.turns[-length:] for length in range(1, LONGEST_CIRCLE + 1))
+        return any(circle and self.turns[-len(circle) * REPEATS :] == circle * REPEATS for circle in circles)
+
+    def halt(self, reason: str) -> None:
+        """Ask the person whether to go on. In a conversation, under --yes or with nobody there, give the task up."""
+        if self.in_conversation or self.session.config.yes:
+            raise Halt(reason)
+        self.turns = []
+        self.session.gate.pause(reason, FAILED)
+
+    def step(self) -> str:
+        """Ask, and then act. Return the answer, if that is what the model gave."""
+        started = time.monotonic()
+        raw = next_reply(self.transcript, self.fault)
+        was_shown = console.live and not raw.get("constrained")
+        text, calls, self.fault = understood(raw, self.session.tools, calls_natively=self.calls_natively)
+        self.calls_natively |= bool(raw["calls"])
+        tokens = {side: raw["usage"].get(f"{side}_tokens") or 0 for side in ("prompt", "completion")}
+        seconds = seconds_since(started)
+        reply = ReplyEvent(text, calls, raw, tokens, seconds, self.model.name, self.model.backend.url, self.fault)
+        self.log.write(reply)
+        if not was_shown and (console.live or not reply.is_answer()):
+            console.show(clip(text, RESULT_WIDTH))
+        if reply.is_answer():
+            return text
+        if self.fault:
+            self.log.write(NoticeEvent(f"{FAULTS[self.fault]} {REPLY_FORMS if self.fault != 'overthought' else ''}"))
+        self.turns.append(self.run_calls(calls))
+        return ""
+
+    def run_calls(self, calls: list[Call]) -> list[object]:
+        """Run a reply's calls, which share the room for results, and give the gist of each."""
+        known = self.turns[-1] if self.turns else [gist(read) for read in self.log.of(PrereadEvent)]
+        room = self.transcript.room_for_results()
+        gists = []
+        has_failed = has_learnt = False
+        for index, call in enumerate(calls):
+            self.session.room = max(FADED_ROOM, room // (len(calls) - index))
+            result = self.session.call(call, reason_to_hold(call, has_failed=has_failed, has_learnt=has_learnt))
+            self.results.append(result)
+            gists.append(gist(result))
+            room -= tokens_in(result.text) + PICTURE_TOKENS * len(result.pictures)
+            has_failed = not result.ok
+            has_learnt |= call.name not in (*WRITERS, "shell") and gists[-1] not in known
+            if index == 0 and result.stopped == "held":
+                self.fault = "unread"
+        return gists
+
+    def lets_stand(self) -> bool:
+        """Hold an answer against --check, or else against the log. The model hears what speaks against it."""
+        if command := self.session.config.check:
+            check = self.run_check(command)
+            if not check.ok:
+                self.turns.append([gist(check)])
+                advice = "Fix the cause, and do not weaken the check."
+                self.log.write(NoticeEvent(f"Not done: the user's check `{command}` fails. {advice}\n{check.text}"))
+            return check.ok
+        doubt = doubt_about(self.results, self.session.tools)
+        if doubt and not self.was_doubted:
+            self.was_doubted = True
+            self.log.write(NoticeEvent(f"{doubt}\nIf the task is not done, go on with it. Otherwise answer again."))
+            return False
+        if doubt:
+            self.log.write(DoubtEvent(doubt))
+            console.say(f"Note: {doubt}", "question")
+        return True
+
+    def run_check(self, command: str) -> CheckEvent:
+        """Run the command that the person gave with --check, which needs no approval."""
+        started = time.monotonic()
+        console.show(f"> check: {command}", "title")
+        self.place.watch.ready()
+        self.session.room = self.transcript.room_for_results()
+        result = self.place.shell.execute(command, CHECK_SECONDS)
+        console.show(clip(result.text, SHOWN_WIDTH, "--review shows more"), "quiet" if result.ok else "error")
+        call = Call("check", {"command": command})
+        return self.session.record(CheckEvent, call, call.arguments or {}, result, started)
+
+
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
 # 10 Commands
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
 
-# ── Runs ──
+# ── Finding runs ──
 
-PICTURES_KEPT = 200 * MEGABYTE
-
-
-def folder_mark() -> str:
-    """Give the working folder a short name, which ends the id of each of its tasks."""
-    return digest(os.fsencode(Path.cwd()))[:8]
+WORK = (UserEvent, ReplyEvent, ResultEvent)  # The events by which a run has worked, as against being looked at.
 
 
-def find_log(run: str, *, echo: bool = False) -> Log:
-    """Open a run by its id, its path or "last", which is this folder's latest task."""
-    path = Path(run).resolve() if os.path.isfile(run) else HOME / "runs" / f"{run}.jsonl"
+def runs_here() -> Iterator[Log]:
+    """Give the runs of the working folder, from the one whose log was written to last."""
+    folder = json.dumps(os.getcwd())
+    for path in sorted(HOME.glob("runs/*.jsonl"), key=os.path.getmtime, reverse=True):
+        with path.open(encoding="utf-8", errors="replace") as file:
+            is_here = f'"folder": {folder}' in file.readline(10_000)
+        if is_here:
+            yield Log(path)
+
+
+def worked_at(log: Log) -> float:
+    """Tell when a run last worked, or give 0 if it never did."""
+    return next((event.time for event in reversed(log.events) if isinstance(event, WORK)), 0)
+
+
+def last_run(modes: tuple[str, ...]) -> Path | None:
+    """Find the run that last worked in this folder. A note or an undo on an older one does not count."""
+    best, latest = None, 0.0
+    for log in runs_here():
+        if log.path.stat().st_mtime + 1 < latest:
+            break  # No run can have worked after its log was last written to.
+        if log.start.mode in modes and worked_at(log) > latest:
+            best, latest = log.path, worked_at(log)
+    return best
+
+
+def find_run(run: str, modes: tuple[str, ...] = ("task", "replay")) -> Path:
+    """Find a run's log by "last", by the start of its id, or by its path."""
     if run.lower() == "last":
-        here = sorted(HOME.glob(f"runs/*-{folder_mark()}.jsonl"), key=os.path.getmtime, reverse=True)
-        path = next((log for log in here if b'"event": "user"' in log.read_bytes()), path)
-    if not path.is_file():
-        raise Stop(f"There is no run {run!r} here. Give an id or a path from {HOME / 'runs'}.", BAD_USAGE)
+        found = list(filter(None, [last_run(modes)]))
+    else:
+        found = [path for path in HOME.glob("runs/*.jsonl") if path.stem.startswith(run)]
+        found = found or [path.resolve() for path in [Path(run)] if path.is_file()]
+    if len(found) > 1:
+        raise Stop(
+            f"Several runs start with {run!r}: {', '.join(sorted(path.stem for path in found)[-9:])}.", BAD_USAGE
+        )
+    if not found:
+        raise Stop(f"There is no run {run!r} here. See --runs, or give a path from {HOME / 'runs'}.", BAD_USAGE)
+    return found[0]
+
+
+def is_ours(path: Path) -> bool:
+    """Tell whether a log is one that we wrote ourselves, and so can be trusted."""
+    return path.parent == HOME / "runs"
+
+
+def reopen(path: Path, *, echo: bool = False) -> Log:
+    """Become the writer of an earlier run's log, and clear away what a kill may have left."""
+    claim(path)
     log = Log(path, echo=echo)
     run_id, last = log.start.id, log.events[-1]
-    if isinstance(last, ChangeEvent):  # The run was killed while it wrote a draft of this file.
+    if isinstance(last, ChangeEvent) and is_ours(path):  # The run was killed while it wrote a draft of this file.
         draft_of(Path(last.file), run_id).unlink(missing_ok=True)
+    if not path.read_bytes().endswith(b"\n"):
+        log.rewrite()
     return log
 
 
 def new_log(config: Config, mode: str) -> Log:
     """Begin a run's log."""
-    run_id = f"{time.strftime('%y%m%d')}-{new_id()[:6]}-{folder_mark() if mode == 'task' else mode}"
-    log = Log(state_folder("runs") / f"{run_id}.jsonl", echo=config.json)
+    run_id = f"{time.strftime('%y%m%d')}-{new_id()[:6]}"
+    path = state_folder("runs") / f"{run_id}.jsonl"
+    claim(path)
+    log = Log(path, echo=config.json)
     log.write(StartEvent(LOG_FORMAT, run_id, mode, os.getcwd(), __version__))
     return log
+
+
+def task_of(log: Log) -> str:
+    """Give what a run was first asked to do."""
+    return next((event.text for event in log.of(UserEvent)), "")
+
+
+def outcome_of(log: Log) -> str:
+    """Say how a run ended."""
+    for event in reversed(log.events):
+        if isinstance(event, UndoEvent) and event.since is None:
+            return "undone"
+        if isinstance(event, EndEvent):
+            if event.status == DONE and event.summary.get("doubts"):
+                return "done, with doubts"
+            return {DONE: "done", INTERRUPTED: "interrupted", NO_TERMINAL: "refused"}.get(event.status, "failed")
+        if isinstance(event, WORK):
+            break
+    return "unfinished"
+
+
+def local_time(event: Event) -> str:
+    """Give the date and the time of day of an event."""
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(event.time))
+
+
+def list_runs() -> None:
+    """Print this folder's runs, newest first."""
+    logs = sorted(filter(worked_at, runs_here()), key=worked_at, reverse=True)
+    columns = console.columns if sys.stdout.isatty() else 200
+    for log in logs:
+        facts = f"{log.path.stem}  {local_time(log.start)}"
+        about = f"{outcome_of(log)}{' (replay)' if log.start.mode == 'replay' else ''}: {task_of(log)}"
+        lines = [f"{facts}  {about}"] if columns > 2 * len(facts) else [facts, f"  {about}"]
+        print("\n".join(cut_to(line, columns) for line in lines), flush=True)
+    if not logs:
+        console.say("This folder has no runs.")
+
+
+# ── The summary ──
+
+KEPT = {"pictures": 200 * MEGABYTE, "output": 200 * MEGABYTE}  # The most that these state folders hold.
+
+
+def changes_by_file(events: Iterable[Event]) -> dict[Path, list[ChangeEvent]]:
+    """Gather what the file tools did to each file, in order."""
+    changes: dict[Path, list[ChangeEvent]] = {}
+    for event in events:
+        if isinstance(event, ChangeEvent):
+            changes.setdefault(Path(event.file), []).append(event)
+    return dict(sorted(changes.items()))
+
+
+def changed_files(events: list[Event]) -> tuple[list[Path], list[Path]]:
+    """List the files that now differ from before some events; and of those, the ones that undo has no copy of."""
+    by_others = {Path(file) for event in events if isinstance(event, DiskEvent) for file in event.files}
+    by_tools = {path for path, changes in changes_by_file(events).items() if file_digest(path) != changes[0].before}
+    return sorted(by_tools | by_others), sorted(by_others)
+
+
+def whole_diff(log: Log) -> str:
+    """Show how each file now differs from before the run."""
+    changes = changes_by_file(log.events)
+    parts = []
+    for path in changed_files(log.events)[0][:DIFF_LINES]:
+        parts.append(f"@@ {display_name(path, log.start.folder)}")
+        try:
+            parts.append(file_diff(path, changes[path][0].before) if path in changes else " [changed by a command]")
+        except (ToolError, OSError) as error:
+            parts.append(f" [{error}]")
+    return "\n".join(parts)
+
+
+def file_diff(path: Path, version: str) -> str:
+    """Show how a file differs from a saved version."""
+    if max(os.path.getsize(file) if os.path.isfile(file) else 0 for file in (path, HOME / "undo" / version)) > MEGABYTE:
+        return " [too large to show]"
+    before, after = Source(saved_copy(version) or b""), Source(content_of(path) or b"")
+    return " [binary]" if before.is_binary or after.is_binary else shortened(diff(before.text, after.text))
+
+
+def summary_of(log: Log) -> dict[str, list[str]]:
+    """Tell what really happened, from the disk and the log, and not from the model."""
+    results = log.of(ResultEvent)
+    changed, lost = ([display_name(path, log.start.folder) for path in paths] for paths in changed_files(log.events))
+    jobs = [job for job in log.of(JobEvent) if any(is_running(pid, job.time + 2) for pid in job.pids)]
+    last_task = max((index for index, event in enumerate(log.events) if isinstance(event, UserEvent)), default=0)
+    return {
+        "changed": changed,
+        "--undo cannot restore": lost,
+        "ran": commands_in(results),
+        "MCP calls": [
+            result.tool for result in results if "__" in result.tool and result.stopped in ("", "interrupted")
+        ],
+        "desktop steps": [step.title for step in log.of(StepEvent)],
+        "failed or refused": [call_title(result) for result in results if not result.ok],
+        "left running": [f"process {job.pids[0]} ({job.command}), output in {job.output}" for job in jobs],
+        "doubts": [event.text for event in log.events[last_task:] if isinstance(event, DoubtEvent)],
+    }
+
+
+def tokens_used(log: Log) -> dict[str, int]:
+    """Add up the tokens that the model read and wrote."""
+    return {side: sum(reply.tokens[side] for reply in log.of(ReplyEvent)) for side in ("prompt", "completion")}
 
 
 def as_stop(error: BaseException | None) -> Stop:
@@ -4007,243 +6041,551 @@ def as_stop(error: BaseException | None) -> Stop:
     return Stop(f"Failed: {error}") if error else Stop("", DONE)
 
 
-def summarised(log: Log) -> Log:
-    """See to it that a run closes with a summary, however it ends."""
-    at_exit.push(lambda _kind, error, _trace: close_run(log, as_stop(error)))
-    return log
-
-
-def summary_of(log: Log) -> dict[str, list[str]]:
-    """Tell what really happened, from the log and not from the model."""
-    results = log.of(ResultEvent)
-    approved = [result for before, result in pairwise(log.events) if isinstance(before, (ApprovalEvent, JobEvent))]
-    commands = [result for result in approved if isinstance(result, ResultEvent) and result.tool == "shell"]
-    jobs = [job for job in log.of(JobEvent) if any(map(Job.tag_of, job.pids))]
-    return {
-        "changed": sorted({result.arguments["path"] for result in results if result.ok and result.tool in WRITERS}),
-        "ran": [result.arguments["command"] for result in commands],
-        "failed or refused": [f"{result.tool} {result.arguments!s:.80}" for result in results if not result.ok],
-        "left running": [f"process {job.pids[0]} ({job.command}), output in {job.output}" for job in jobs],
-    }
+@contextmanager
+def summarised(log: Log) -> Iterator[Log]:
+    """Close a run with its summary, however it ends."""
+    try:
+        yield log
+    except BaseException as error:
+        close_run(log, as_stop(error))
+        raise
+    close_run(log, as_stop(None))
 
 
 def close_run(log: Log, end: Stop) -> None:
-    """Show and log the summary, and make room among the pictures."""
-    summary = summary_of(log)
-    tokens = {side: sum(reply.tokens[side] for reply in log.of(ReplyEvent)) for side in ("prompt", "completion")}
-    console.show(f"Run {log.start.id}: {tokens['prompt']:,} tokens in, {tokens['completion']:,} out", "title")
+    """Show and log the summary, and make room in the state folder."""
+    summary, tokens = summary_of(log), tokens_used(log)
+    spent = f": {tokens['prompt']:,} tokens in, {tokens['completion']:,} out" if tokens["prompt"] else ""
+    console.say(f"Run {log.start.id}{spent}", "title")
     for label, items in summary.items():
-        if items or label != "left running":
-            console.show(f"  {label} ({len(items)}): {clip('; '.join(items), 1000, 'See --review') or 'nothing'}")
-    log.write(EndEvent(end.reason or "done", end.status, summary | {"tokens": tokens}))
-    prune("pictures", PICTURES_KEPT)
+        if items and label != "doubts":  # Those were shown beside the answer.
+            shown = [cut_to(item, 200) for item in list(dict.fromkeys(items))[:20]]
+            more = "; ..." if len(set(items)) > len(shown) else ""
+            console.say(f"  {label} ({len(items)}): {'; '.join(shown)}{more}")
+    log.write(EndEvent(end.reason or "done", end.status, summary | {"tokens": tokens}, clip(whole_diff(log), MEGABYTE)))
+    for folder, room in KEPT.items():
+        prune(folder, room, spared=log.start.id)
 
 
-def prune(folder: str, room: int) -> None:
-    """Remove the oldest files of a state folder, until the rest fit in some bytes."""
-    with suppress(FileNotFoundError):  # Another run is making room too.
+def prune(folder: str, room: int, spared: str) -> None:
+    """Remove the oldest files of a state folder until the rest fit in some bytes, but none of the run `spared`."""
+    with suppress(OSError):  # Another run is making room too, or has the file open.
         for path in sorted(HOME.glob(f"{folder}/*"), key=os.path.getmtime, reverse=True):
             room -= path.stat().st_size
-            if room < 0:
+            if room < 0 and not path.name.startswith(spared):
                 path.unlink()
-
-
-# ── Tasks and conversations ──
-
-
-def equip(session: Session, starting: list[futures.Future[list[Tool]]]) -> None:
-    """Offer our own tools, and those of the MCP servers that are starting."""
-    space = Workspace(session)
-    own: list[Callable[..., Action]] = [space.read_file, space.search, space.edit_file, space.write_file, space.shell]
-    if has_desktop() and not session.config.no_desktop:
-        desktop = Desktop(session)
-        own += [desktop.look, desktop.act]
-    session.offer(map(tool, own))
-    for server in starting:
-        session.offer(console.wait("starting MCP servers", server))
-
-
-def is_unfinished(log: Log) -> bool:
-    """Tell whether a run has a task that the model has not answered."""
-    said = [event for event in log.events if isinstance(event, (UserEvent, ReplyEvent, NoticeEvent))]
-    return bool(said) and not (isinstance(said[-1], ReplyEvent) and not said[-1].calls)
-
-
-def tasks(config: Config, log: Log) -> Iterator[str]:
-    """Yield the task that was given, or nothing new for one left unfinished, or else each line of a conversation."""
-    if config.task or is_unfinished(log):
-        yield config.task
-        return
-    if not sys.stdin.isatty():
-        raise Stop('There is nothing to do. Give a task: python agent.py "task"', BAD_USAGE)
-    from prompt_toolkit.history import FileHistory
-
-    history = FileHistory(state_folder("runs") / "history")
-    while True:
-        try:
-            line = console.edit("deskhand> ", history=history).strip()
-        except EOFError:
-            return
-        if line == "q":
-            return
-        if line:
-            yield line
-
-
-def converse(config: Config) -> None:
-    """Do one task, go on with an earlier run, or hold a conversation."""
-    earlier = find_log(config.resume, echo=config.json) if config.resume else None
-    if earlier:
-        os.chdir(earlier.start.folder)
-        earlier.rewrite()
-    gc.set_threshold(200_000)  # Importing the SDK makes no garbage, yet searching for some slows it.
-    model = connect(config)
-    loading = threads.submit(model.load)
-    session = Session(config, summarised(earlier or new_log(config, "task")), TerminalPerson())
-    starting = start_mcp_servers(session)
-    import_module("pydantic.type_adapter")  # What both threads need is imported before they part.
-    threads.submit(import_module, "openai")
-    equip(session, starting)
-    agent = Agent(session, model)
-    for task in tasks(config, session.log):
-        if task:
-            session.log.write(UserEvent(task))
-        console.wait("loading the model", loading)
-        answer = agent.work()
-        console.end_line()
-        was_streamed = console.live and sys.stdout.isatty()
-        if not config.json and not was_streamed:
-            print(visible(answer), flush=True)
 
 
 # ── Undo ──
 
 
-def undo(log: Log) -> None:
-    """Take back what the file tools did, and spare anything that somebody else has changed."""
-    changes: dict[str, list[ChangeEvent]] = {}
-    for change in log.of(ChangeEvent):
-        changes.setdefault(change.file, []).append(change)
-    spared = False
-    for file in sorted(changes):
+def undo(log: Log, events: list[Event], since: int | None = None) -> bool:
+    """Take back what the file tools did in some events, but for what others changed. Tell whether all went back."""
+    restored, is_whole = [], True
+    for path, changes in changes_by_file(events).items():
+        name = display_name(path, os.getcwd())
         try:
-            console.show(undo_file(Path(file), changes[file]))
+            console.say(f"{undo_file(log, path, changes)} {name}")
+            restored.append(name)
         except (ToolError, OSError) as error:
-            console.show(f"not restored: {file}: {error}", "error")
-            spared = True
-    if spared:
-        raise Stop("Undo is partly done. It does not take back what commands did.")
-    console.show("Undo is done. It does not take back what commands did.")
+            console.say(f"not restored: {name}: {error}", "error")
+            is_whole = False
+    if lost := [display_name(path, os.getcwd()) for path in changed_files(events)[1]]:
+        console.say(f"not restored, since a command or another program changed them: {', '.join(lost[:20])}", "error")
+    if restored or since is not None:
+        log.write(UndoEvent(restored, since))
+    return is_whole
 
 
-def undo_file(path: Path, changes: list[ChangeEvent]) -> str:
+def undo_file(log: Log, path: Path, changes: list[ChangeEvent]) -> str:
     """Step a file back through our changes, latest first, and say what became of it. Versions are digests."""
-    current = digest(content_of(path))
-    version = current
+    content = content_of(path)
+    current = version = digest(content)
     for change in reversed(changes):
         if version == change.after:
             version = change.before
     if version != current:
-        if version:
-            store(path, (HOME / "undo" / version).read_bytes())
-        else:
-            path.unlink()
+        replace_file(log, path, content, saved_copy(version))
     first = changes[0].before
     if version != first:
-        saved = HOME / "undo" / first if first else "new"
-        raise ToolError(f"someone else has changed it; it was {saved}")
-    return f"restored {path}" if version else f"removed {path}"
+        raise ToolError(f"someone else has changed it; it was {HOME / 'undo' / first if first else 'new'}")
+    if version:
+        return "restored"
+    made = {Path(folder) for change in log.of(ChangeEvent) for folder in change.folders}
+    with suppress(OSError):  # It holds something else by now.
+        for folder in takewhile(made.__contains__, path.parents):
+            folder.rmdir()
+    return f"removed (kept as {HOME / 'undo' / current})" if current else "removed"
+
+
+def undo_run(path: Path) -> None:
+    """Take back a whole run. A log from elsewhere could name any file, so it is asked about first."""
+    if not is_ours(path):
+        files = "\n".join(map(str, changes_by_file(Log(path).events)))
+        console.show(files)
+        question = f"{path} is not in our own folder of runs. Let it restore or remove these files? [type y]"
+        if console.ask(question, about=files).lower() not in ("y", "yes"):
+            raise Stop("Nothing was undone.")
+    log = reopen(path)
+    if not undo(log, list(log.events)):
+        raise Stop("Undo is partly done. It does not take back what commands did.")
+    console.say("Undo is done. It does not take back what commands did.")
+
+
+# ── Tasks and conversations ──
+
+CONVERSATION_HELP = """/diff  show what this run has changed
+/undo  take back the last turn
+/new   begin a new run
+/help  show this
+q or Ctrl-D leaves. Ctrl-C stops a turn, or clears the line."""
+
+
+def is_unfinished(log: Log) -> bool:
+    """Tell whether a run has a task that the model has not answered."""
+    said = [event for event in log.conversation() if isinstance(event, (UserEvent, ReplyEvent, NoticeEvent))]
+    return bool(said) and not (isinstance(said[-1], ReplyEvent) and not said[-1].calls)
+
+
+def show_last_exchange(log: Log) -> None:
+    """Remind the person where a run had got to."""
+    for event in [event for event in log.conversation() if isinstance(event, UserEvent)][-1:]:
+        console.say(f"You: {clip(event.text, SHOWN_WIDTH, '--review shows more')}", "quiet")
+        answers = [reply for reply in log.conversation() if isinstance(reply, ReplyEvent) and reply.time >= event.time]
+        if answers and answers[-1].is_answer():
+            console.say(f"Deskhand: {clip(answers[-1].text, 2 * SHOWN_WIDTH, '--review shows more')}", "quiet")
+
+
+def read_line() -> str:
+    """Read the person's next line. Ctrl-C clears one that is half typed, and Ctrl-D is as q."""
+    from prompt_toolkit.application import get_app
+    from prompt_toolkit.filters import Condition
+    from prompt_toolkit.history import FileHistory
+    from prompt_toolkit.key_binding import KeyBindings
+
+    keys = KeyBindings()
+    has_text = Condition(lambda: bool(get_app().current_buffer.text))
+    keys.add("c-c", filter=has_text)(lambda event: event.current_buffer.reset())
+    try:
+        return console.edit(
+            "deskhand> ", history=FileHistory(state_folder("runs") / "history"), key_bindings=keys
+        ).strip()
+    except EOFError:
+        return "q"
+
+
+class Conversation:
+    """One run with a model: a single task, or a turn for each line that the person types."""
+
+    def __init__(self, place: Workplace, model: Model) -> None:
+        self.place = place
+        self.session = place.session
+        self.log = place.session.log
+        self.transcript = Transcript(self.session, model)
+
+    def turn(self, task: str, *, in_conversation: bool = False) -> None:
+        """Have a task done, print the answer, and end with a line on where things stand."""
+        start = len(self.log.events)
+        with self.place.watch.watching():
+            answer = Agent(self.place, self.transcript, in_conversation=in_conversation).work(task)
+        console.end_line()
+        was_streamed = console.live and sys.stdout.isatty()
+        if not self.session.config.json and not was_streamed:
+            print(visible(answer), flush=True)
+        self.show_standing(start)
+
+    def show_standing(self, start: int) -> None:
+        """Say how full the context is, and which files have changed since some event."""
+        changed = [display_name(path, os.getcwd()) for path in changed_files(self.log.events[start:])[0]]
+        share = self.transcript.passage.tokens / self.transcript.model.context
+        files = f"{len(changed)} changed: {', '.join(changed)}" if changed else "no files changed"
+        console.show(cut_to(f"context {share:.0%} full, {files}", console.columns), "quiet")
+
+    def hold(self) -> bool:
+        """Take lines until the person leaves. Tell whether they want a new run."""
+        commands: dict[str, Callable[[], None]] = {
+            "/help": partial(console.say, CONVERSATION_HELP),
+            "/diff": self.show_diff,
+            "/undo": self.undo_turn,
+        }
+        while True:
+            line = read_line()
+            if line in ("q", "/new"):
+                return line == "/new"
+            if line in commands:
+                commands[line]()
+            elif re.match(r"/[^/\s]*(\s|$)", line):  # With a second slash it is a path.
+                console.say(f"There is no command {line}. See /help.", "error")
+            elif line:
+                self.try_turn(line)
+
+    def try_turn(self, task: str) -> None:
+        """Take a turn, and come back to the prompt if it cannot be finished."""
+        start = len(self.log.events)
+        try:
+            self.turn(task, in_conversation=True)
+        except (Halt, KeyboardInterrupt) as error:
+            console.say(f"{as_stop(error).reason} Say what to do next.", "error")
+            self.show_standing(start)
+
+    def show_diff(self) -> None:
+        """Show what the run has changed."""
+        console.show(whole_diff(self.log) or "Nothing has changed.", "diff")
+
+    def undo_turn(self) -> None:
+        """Take back the last turn: its changes to files, and all that was said in it."""
+        events = self.log.conversation()
+        tasks = [index for index, event in enumerate(events) if isinstance(event, UserEvent) and not event.correction]
+        if not tasks:
+            console.say("There is no turn to undo.")
+            return
+        turn = events[tasks[-1] :]
+        undo(self.log, turn, since=next(index for index, event in enumerate(self.log.events) if event is turn[0]))
+        console.show(cut_to(f"Took back: {users_words(turn[0])}", console.columns))
+        self.transcript = Transcript(self.session, self.transcript.model)
+
+
+def resumed(run: str, config: Config) -> Log:
+    """Open a run to go on with it, in its own folder."""
+    log = reopen(find_run(run), echo=config.json)
+    if not os.path.isdir(log.start.folder):
+        advice = "Move it back, or make a link of that name to where it is now; or begin a new run there."
+        raise Stop(f"The run's folder {log.start.folder} is gone. {advice}", BAD_USAGE)
+    os.chdir(log.start.folder)
+    return log
+
+
+def converse(config: Config) -> None:
+    """Do one task, go on with an earlier run, or hold a conversation."""
+    earlier = resumed(config.resume, config) if config.resume else None
+    is_one_task = bool(config.task or (earlier and is_unfinished(earlier)))
+    if not is_one_task and not sys.stdin.isatty():
+        raise Stop('There is nothing to do. Give a task: python agent.py "task"', BAD_USAGE)
+    gc.set_threshold(200_000)  # Importing the SDK makes no garbage, yet searching for some slows it.
+    model = connect(config, earlier)
+    loading = threads.submit(model.load)
+    starting = None
+    while True:
+        with summarised(earlier or new_log(config, "task")) as log:
+            show_last_exchange(log)
+            place = Workplace(config, log)
+            starting = start_mcp_servers(place.session) if starting is None else starting
+            with uninterrupted():
+                import_module("openai")
+            place.equip(starting)
+            console.wait("loading the model", loading)
+            conversation = Conversation(place, model)
+            if is_one_task:
+                conversation.turn(config.task)
+            if is_one_task or not conversation.hold():
+                return
+        earlier = None
 
 
 # ── Replay ──
 
-
-def answers_in(name: str, arguments: Json) -> list[str]:
-    """Pick from a call what could be an answer that the model worked out, as against a way to get somewhere."""
-    if name != "act":
-        return [] if name in ("look", "read_file", "search") else [str(value) for value in arguments.values()]
-    typed = [step["text"] for step in arguments["steps"] if step["do"] == "type" or len(step["text"]) == 1]
-    # Choosing a radio button, cell, list item, number, twin's row or bare point can be an answer too.
-    chosen = [step["was"] or ["cell", "a point", ""] for step in arguments["steps"] if step["was"] or step["x"]]
-    return typed + [name if re.search(r"radio|cell|list|\d", role + name) else row for role, name, row in chosen]
+WORD = r"[^\W\u2e80-\ud7ff]"  # A letter or digit of a script that puts spaces between its words.
+CHOICES = re.compile(r"radio|check|cell|list|option|\d")  # In a role or a name: to click it is to give an answer.
 
 
-def recorded_calls(log: Log) -> Iterator[tuple[ResultEvent, Json, bool]]:
-    """Give each result of a run, the arguments to repeat it with, and whether any of it is to be repeated."""
+def whole_words(text: str) -> str:
+    """Give a pattern that finds a text where it is no part of a longer word or number."""
+    before = rf"(?<!{WORD})" if re.match(WORD, text[0]) else ""
+    after = rf"(?!{WORD})" if re.match(WORD, text[-1]) else ""
+    if text[0].isdigit():
+        before += r"(?<!\d\.)"
+    if text[-1].isdigit():
+        after += r"(?!\.\d)"
+    return before + re.escape(text) + after
+
+
+def substituted(value: Any, swaps: dict[str, str]) -> Any:
+    """Copy a call's arguments with each OLD of --set replaced by its NEW."""
+    if isinstance(value, dict):
+        fixed = ("do", "x", "y", "notches", "confidence", "offset", "limit", "timeout")
+        return {key: item if key in fixed else substituted(item, swaps) for key, item in value.items()}
+    if isinstance(value, list):
+        return [substituted(item, swaps) for item in value]
+    if isinstance(value, str) and swaps:
+        pattern = "|".join(map(whole_words, sorted(swaps, key=len, reverse=True)))
+        return re.sub(pattern, lambda match: swaps[match[0]], value)
+    if type(value) in (int, float) and str(value) in swaps:
+        return conformed(swaps[str(value)], {"type": "number"})
+    return value
+
+
+def leaves(value: object) -> Iterator[str]:
+    """Give each plain value within some JSON, as text."""
+    if isinstance(value, (dict, list)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    elif value is not None:
+        yield value if isinstance(value, str) else compact_json(value)
+
+
+def step_value(step: Step) -> str:
+    """Give what a step types or chooses, as against a way to get somewhere."""
+    if step.do == "type" or len(step.text) == 1:
+        return step.text
+    if not step.was:
+        return "" if step.x is None else f"{step.x:g},{step.y:g}"
+    role, name, row = step.was
+    return name if CHOICES.search(role + name) else row
+
+
+def values_in(call: Call) -> list[str]:
+    """Pick from a call what could be an answer that the model worked out."""
+    arguments = call.arguments or {}
+    if call.name in (*OBSERVERS, "list"):
+        values = []
+    elif call.name in WRITERS:
+        texts = [str(arguments.get(key, "")) for key in ("content", "new", "old", "path")]
+        values = [text for text in texts if text.strip()][:1]
+    elif call.name == "shell":
+        values = [str(arguments.get("command", ""))]
+    elif call.name == "act":
+        values = [step_value(from_record(Step, step)) for step in arguments["steps"]]
+    else:
+        values = list(leaves(arguments))
+    return [value.strip() for value in values if value.strip()]
+
+
+def recorded_calls(log: Log) -> Iterator[tuple[Outcome, Call]]:
+    """Give the calls to repeat, each after how it went then. Of a batch, that is the steps that were delivered."""
     steps: list[Json] = []
-    for event in log.events:
+    for event in log.conversation():
         if isinstance(event, StepEvent):  # A call's steps are logged before its result.
             steps.append(event.step)
-        elif isinstance(event, ResultEvent):
+        elif isinstance(event, (ResultEvent, PrereadEvent)):
             arguments = event.arguments | ({"steps": steps, "confidence": 1} if steps else {})
-            if event.tool in ("look", "act"):  # Ids and refs last for one run; titles may last longer.
+            if event.tool in ("look", "act"):  # Ids and refs last for one run. Titles may last longer.
                 is_id = re.fullmatch(r"w\d+", str(arguments.get("window")))
                 arguments |= {"window": event.window if is_id else arguments.get("window"), "root": None}
-            yield event, arguments, event.ok or bool(steps)
+            is_informative = not event.stopped and event.tool not in (*WRITERS, "act")  # Even if it failed.
+            if event.ok or steps or is_informative:
+                yield event, Call(event.tool, arguments)
             steps = []
 
 
-def replay(old: Log, session: Session) -> None:
-    """Repeat what succeeded. A value that is not in the task is used only if all that came before it looks the same."""
+def difference_between(then: Outcome, now: Outcome) -> str:
+    """Say how a call's result differs from the recorded one, if it does."""
+    if then.tool == "act" and not then.ok:
+        return ""  # Its failed step is not repeated, and it showed nothing.
+    if then.ok != now.ok or then.status not in (None, now.status):
+        return f"{call_title(now)} ended otherwise: {clip(now.text, 200)}"
+    is_unordered = then.tool in ("look", "act", "search")  # The lines that a search finds carry their own places.
+    old, new = (sorted(seen) if is_unordered else seen for seen in (then.seen, now.seen))
+    if old == new:
+        return ""
+    gone, come = (list(Counter(first) - Counter(second))[:5] for first, second in ((old, new), (new, old)))
+    if not gone and not come:
+        return f"{call_title(now)} showed its lines in another order"
+    return clip(f"{call_title(now)} showed {gone} then, but {come} now", 1000)
+
+
+class Replay:
+    """Repeats a run with no model. Once anything looks different, no value is used unless the person vouches for it."""
+
+    def __init__(self, old: Log, place: Workplace) -> None:
+        self.old = old
+        self.place = place
+        self.session = place.session
+        self.calls = list(recorded_calls(old))
+        self.settings = {old.strip(): new for old, new in self.session.config.set}
+        self.swaps = {old: new for old, new in self.settings.items() if old != new.strip()}
+        self.difference = ""
+        self.list_difference = ""  # In the folder's list of files, which has no bearing on windows or MCP servers.
+
+    def check_settings(self) -> None:
+        """Refuse an OLD that occurs nowhere, since the replay would quietly use the old value."""
+        for old in self.settings:
+            changes = (call.arguments != substituted(call.arguments, {old: "\0"}) for _, call in self.calls)
+            if not old or not (any(changes) or any(old in values_in(call) for _, call in self.calls)):
+                raise Stop(f"--set {shlex.quote(old)}: the run never typed, wrote or chose that.", BAD_USAGE)
+
+    def run(self) -> None:
+        """Repeat each call. The new log reads as a model's work would, so that --resume can hand over the rest."""
+        log = self.session.log
+        task = "\n".join(event.text for event in self.old.conversation() if isinstance(event, UserEvent))
+        log.write(UserEvent(substituted(task, self.swaps) or "Go on with these steps."))
+        for index, (then, recorded) in enumerate(self.calls):
+            call = replace(recorded, arguments=substituted(recorded.arguments, self.swaps))
+            self.vouch(index)
+            self.session.room = then.room
+            if isinstance(then, PrereadEvent):
+                now: Outcome = preread(self.place.files, call)
+            else:
+                log.write(ReplyEvent("", [call], Reply().raw(), {"prompt": 0, "completion": 0}, 0))
+                now = self.session.call(call)
+                if not now.ok and (then.ok or now.stopped or call.name == "act"):
+                    raise self.stop(now.text)
+            if call.name == "list":
+                self.list_difference = difference_between(then, now)
+            else:
+                self.difference = self.difference or difference_between(then, now)
+
+    def doubts(self, call: Call) -> tuple[list[str], str]:
+        """Give those of a call's values that may be stale, and why."""
+        why = self.difference or (self.list_difference if call.name in (*WRITERS, "shell") else "")
+        return [value for value in values_in(call) if why and value not in self.settings], why
+
+    def vouch(self, index: int) -> None:
+        """Have the person vouch for a call's values, if they may be stale. With nobody there, stop."""
+        call = self.calls[index][1]
+        if any("<masked>" in value for value in values_in(call)):
+            raise self.stop("the log does not hold the password.")
+        values, why = self.doubts(call)
+        if not values:
+            return
+        if sys.stdin.isatty():
+            preview = "\n".join([f"Since the recording, {why}", *(f"value: {value}" for value in values)])
+            with suppress(RefusedError):
+                self.session.gate.approve(
+                    Action(f"{call.name} with a recorded value", kind="sensitive", preview=preview)
+                )
+                return
+        remaining = dict.fromkeys(value for _, later in self.calls[index:] for value in self.doubts(later)[0])
+        flags = " ".join(shlex.join(["--set", value, value]) for value in remaining)
+        console.show(f"If the recorded values are still right, add: {flags}")
+        raise self.stop(f"{why}, so {clip(values[0], 200)!r} may be stale.")
+
+    def stop(self, why: str) -> Stop:
+        """Say why the replay ends here, and how to go on."""
+        return Stop(f"Replay stops: {why}\nTo hand the rest to the model: --resume {self.session.id}")
+
+
+def replay(config: Config, old: Log) -> None:
+    """Repeat a run, as a new one."""
     if not old.of(EndEvent):
         raise Stop(f"{old.path} is damaged, or its run never ended.")
-    equip(session, start_mcp_servers(session))
-    task = "\n".join(event.text for event in old.of(UserEvent))
-    difference = ""
-    for event, arguments, is_repeated in recorded_calls(old):
-        seen = []
-        if is_repeated:
-            check_answers(answers_in(event.tool, arguments), task, difference)
-            result = session.call(Call(event.tool, arguments))
-            if not result.ok:
-                raise Stop(f"Replay stops: {result.text}")
-            seen = result.seen if event.ok else []
-        then, now = Counter(event.seen), Counter(seen)
-        if then != now and not difference:
-            difference = f"{event.tool} showed {list(then - now)[:5]} then, but {list(now - then)[:5]} now"
-
-
-def check_answers(values: list[str], task: str, difference: str) -> None:
-    """Stop at a password, and at a value that may be stale."""
-    for value in filter(None, map(str.strip, values)):
-        if "<masked>" in value:
-            raise Stop("Replay stops here: the log does not hold the password.")
-        if difference and not re.search(rf"(?a)(?<![\w.]){re.escape(value)}(?!\.?\w)", task):
-            raise Stop(f"Replay stops: {value:.200} is not in the task, and {difference}.")
+    with summarised(new_log(config, "replay")) as log:
+        place = Workplace(config, log)
+        repeater = Replay(old, place)
+        repeater.check_settings()
+        place.equip(start_mcp_servers(place.session))
+        with place.watch.watching():
+            repeater.run()
 
 
 # ── Review ──
 
-REVIEW_HEAD = """<!doctype html><meta charset=utf-8><title>Deskhand run</title><style>img {max-width: 100%}
-body {font: 15px sans-serif; max-width: 60em; margin: auto; padding: 1em} pre {white-space: pre-wrap} b {color: navy}
-.approval ins {color: green} .approval del {color: red} ins, del {text-decoration: none}</style>"""
-REVIEW_FACTS = ("title", "by", "tool", "arguments", "ok", "status", "reason", "seconds", "tokens")
+FOLDED_LINES = 12  # Longer output is folded.
+REVIEW_HEAD = """<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content="width=device-width">
+<title>Deskhand run</title><style>
+:root {color-scheme: light dark; --line: #8884; --shade: #8881; --quiet: #666; --gone: #b3001b; --come: #06702a}
+@media (prefers-color-scheme: dark) {:root {--quiet: #aaa; --gone: #ff8b94; --come: #6fdc8c}}
+body {font: 15px/1.5 system-ui, sans-serif; max-width: 60em; margin: auto; padding: 1em; overflow-wrap: anywhere}
+h1 {font-size: 1.4em; white-space: pre-wrap} h2 {font-size: 1.1em; margin-top: 1.5em} h3 {font-size: 1em; margin: 0}
+section {border: 1px solid var(--line); border-radius: 6px; padding: .6em .9em; margin: .7em 0}
+section.failed {border-left: 4px solid var(--gone)} section.words {border: 0; background: var(--shade)}
+p {margin: .3em 0; white-space: pre-wrap} small, summary {color: var(--quiet)} summary {cursor: pointer}
+pre {font-size: 13px; white-space: pre-wrap; background: var(--shade); padding: .5em; margin: .4em 0}
+ins, del {text-decoration: none} ins {color: var(--come)} del {color: var(--gone)} img {max-width: 100%}
+</style>"""
 
 
-def review_section(event: Event, heading: str) -> str:
-    """Show one event on the review page."""
-    record = vars(event)
-    facts = html.escape(visible(" · ".join(f"{key}: {record[key]!s:.300}" for key in REVIEW_FACTS if key in record)))
-    body = html.escape(visible(record.get("preview") or record.get("text", "")))
-    body = re.sub(r"(?m)^-.*", r"<del>\g<0></del>", body)
-    body = re.sub(r"(?m)^\+.*", r"<ins>\g<0></ins>", body)
-    body += "".join(f'\n<img src="{JPEG_URL}{data}">' for data in picture_data(record.get("pictures", [])))
-    kind = EVENT_KINDS[type(event)]
-    return f"<section class={kind}><p><b>{heading or kind}</b> <small>{facts}</small><pre>{body}</pre></section>"
+def tag(name: str, text: str) -> str:
+    """Put text in an HTML element, as text. No text gives no element."""
+    return f"<{name}>{html.escape(visible(text))}</{name}>" if text else ""
 
 
-def review(log: Log) -> None:
-    """Write a run as one self-contained page, and at a terminal take the person's note on what went wrong."""
-    page = [REVIEW_HEAD, f"<h1>Run {html.escape(log.path.stem)}</h1>"]
+def diff_html(text: str) -> str:
+    """Show a diff in colour."""
+    marks = {"+": "ins", "-": "del", "@": "b"}
+    rows = [tag(marks.get(row[:1], "span"), row) for row in text.split("\n")]
+    return "<pre>" + "\n".join(rows) + "</pre>" if text else ""
+
+
+def folded(markup: str, text: str) -> str:
+    """Fold the markup of a text away, if that is long."""
+    lines = text.count("\n") + 1
+    if lines <= FOLDED_LINES and len(text) <= FOLDED_LINES * 100:
+        return markup
+    return f"<details><summary>{lines:,} lines, {len(text):,} characters</summary>{markup}</details>"
+
+
+def pictures_html(names: list[str]) -> str:
+    """Show pictures, inside the page itself."""
+    return "".join(f'<p><img alt="A picture from the run" src="{JPEG_URL}{data}">' for data in picture_data(names))
+
+
+def call_card(heading: str, outcome: Outcome, leading: list[Event]) -> str:
+    """Show a call, with the approvals and steps that led to its result."""
+    approvals = [event for event in leading if isinstance(event, ApprovalEvent) and event.by != "none"]
+    facts = [outcome.stopped or ("" if outcome.ok else "failed"), f"{outcome.seconds:.1f} s"]
+    facts += dict.fromkeys(f"approved by {approval.by}" for approval in approvals)
+    facts += [
+        f"{event.tokens['prompt']:,} tokens in" for event in leading if isinstance(event, ReplyEvent) and event.model
+    ]
+    parts = [tag("h3", f"{heading}: {call_title(outcome)}"), tag("small", " · ".join(filter(None, facts)))]
+    previews = [approval.preview for approval in approvals if approval.preview]
+    parts += [folded(diff_html(preview), preview) for preview in previews]
+    if not previews and outcome.tool not in (*OBSERVERS, "shell", "list", "check"):
+        given = "\n".join(f"{key}: {', '.join(leaves(value))}" for key, value in outcome.arguments.items())
+        parts.append(folded(tag("pre", given), given))
+    for step in (event for event in leading if isinstance(event, StepEvent)):
+        parts += [tag("p", f"{step.title}: {step.status}"), pictures_html(step.pictures)]
+    text = "\n".join([outcome.headline, outcome.broken]).strip() if outcome.tool in WRITERS else ""
+    text = text or outcome.text
+    parts += [folded(tag("pre", text), text), pictures_html(outcome.pictures)]
+    return f"<section class={'ok' if outcome.ok else 'failed'}>{''.join(parts)}</section>"
+
+
+def words_card(event: Event) -> str:
+    """Show what somebody said, if the event is such."""
+    if isinstance(event, NoteEvent):
+        speaker, words = f"Note on #{event.call}", event.text
+    elif isinstance(event, ReplyEvent):
+        speaker, words = "Answer" if event.is_answer() else "Model", event.text
+    elif isinstance(event, (NoticeEvent, DoubtEvent)):
+        speaker, words = "Deskhand", event.text
+    elif isinstance(event, UndoEvent):
+        speaker, words = "Undone", ", ".join(event.files) or "The last turn."
+    else:
+        speaker, words = "User", users_words(event)
+    return f"<section class=words>{tag('small', speaker)}{tag('p', words)}</section>" if words else ""
+
+
+def review_top(log: Log) -> list[str]:
+    """Show the task, its outcome and cost, and the whole diff."""
+    ends, tokens = log.of(EndEvent), tokens_used(log)
+    seconds = sum(event.seconds for event in log.events if isinstance(event, (ReplyEvent, Outcome)))
+    facts = [f"Run {log.start.id}", local_time(log.start), *dict.fromkeys(reply.model for reply in log.of(ReplyEvent))]
+    facts += [f"{seconds:.1f} s", f"{tokens['prompt']:,} tokens in, {tokens['completion']:,} out"]
+    reason = f": {ends[-1].reason}" if ends and ends[-1].status else ""
+    title, _, rest = task_of(log).partition("\n")
+    top = [tag("h1", title or "A run with no task"), folded(tag("p", rest), rest)]
+    top += [tag("p", outcome_of(log).capitalize() + reason), tag("small", " · ".join(filter(None, facts)))]
+    if ends and ends[-1].diff:
+        top += [tag("h2", "Changes"), diff_html(ends[-1].diff)]
+    return [*top, tag("h2", "Steps")]
+
+
+def review_page(log: Log) -> str:
+    """Show a run as one self-contained page."""
+    parts = [REVIEW_HEAD, *review_top(log)]
     numbers = count(1)
+    leading: list[Event] = []
+    first_task = next(iter(log.of(UserEvent)), None)
     for event in log.events:
-        if not isinstance(event, (StartEvent, NoticeEvent, ChangeEvent, JobEvent)):
-            page.append(review_section(event, f"call {next(numbers)}" if isinstance(event, ResultEvent) else ""))
-    path = state_folder("reviews") / f"{log.path.stem}.html"
-    path.write_text("\n".join(page), "utf-8")
-    print(path, flush=True)
+        if isinstance(event, Outcome):
+            heading = f"Call {next(numbers)}" if isinstance(event, ResultEvent) else "By itself"
+            parts.append(call_card(heading, event, leading))
+            leading = []
+        elif event is not first_task:
+            parts.append(words_card(event))
+            leading.append(event)
+    return "\n".join(parts)
+
+
+def review(path: Path) -> None:
+    """Write a run's page, and at a terminal take the person's note on what went wrong."""
+    log = Log(path)
+    page_path = state_folder("reviews") / f"{path.stem}.html"
+    page_path.write_text(review_page(log), "utf-8")
+    print(page_path, flush=True)
     if sys.stdin.isatty():
-        open_in_browser(path)
+        open_in_browser(page_path)
         take_note(log)
 
 
@@ -4251,19 +6593,19 @@ def open_in_browser(path: Path) -> None:
     """Show a page, unless a text browser would take the terminal."""
     import webbrowser
 
-    if sys.platform != "linux" or os.getenv("DISPLAY"):
+    if sys.platform != "linux" or os.getenv("DISPLAY") or os.getenv("WAYLAND_DISPLAY"):
         threads.submit(webbrowser.open, path.as_uri())
 
 
 def take_note(log: Log) -> None:
-    """Ask which call went wrong and why, and keep the answer in the log and as a lesson."""
+    """Ask which call went wrong and why, and keep the answer as a lesson and in the log."""
     calls = {str(number): result for number, result in enumerate(log.of(ResultEvent), 1)}
     number = console.ask("Which call went wrong? [its number, or Enter for none]")
     if number in calls:
+        writable = reopen(log.path)  # Before the note is typed, since a run that is still going on refuses.
         note = console.ask("Why?")
-        log.rewrite()
-        log.write(NoteEvent(int(number), note))
         add_lesson(calls[number].app, note)
+        writable.write(NoteEvent(int(number), note))
 
 
 # ── The command line ──
@@ -4271,16 +6613,18 @@ def take_note(log: Log) -> None:
 
 def dispatch(config: Config) -> None:
     """Run the command that was asked for."""
+    if config.runs:
+        return list_runs()
     if config.undo:
-        return undo(find_log(config.undo))
+        return undo_run(find_run(config.undo))
     if config.review:
-        return review(find_log(config.review))
+        return review(find_run(config.review))
     provide(inline_requirements(), partial(console.confirm, yes=config.yes))  # The commands above need no packages.
     if config.serve_mcp:
-        return McpHost(config, summarised(new_log(config, "serve"))).serve()
+        with summarised(new_log(config, "serve")) as log:
+            return McpHost(config, log).serve()
     if config.replay:
-        old = find_log(config.replay)
-        return replay(old, Session(config, summarised(new_log(config, "replay")), TerminalPerson()))
+        return replay(config, Log(find_run(config.replay, modes=("task",))))
     return converse(config)
 
 
@@ -4304,7 +6648,7 @@ def main() -> NoReturn:
             dispatch(read_config())
     except (Stop, KeyboardInterrupt, Exception) as error:
         end = as_stop(error)
-    console.show(end.reason, "error" if end.status else "")
+    console.say(end.reason, "error" if end.status else "")
     os._exit(end.status)  # A thread may still be waiting on a server. All that we wrote has been flushed.
 
 

@@ -27,13 +27,13 @@ FORMS = ["{}", "```json\n{}\n```", "<tool_call>\n{}\n</tool_call>", "[TOOL_CALLS
 
 def parsed(text):
     (reply := agent.Reply()).add({"choices": [{"delta": {"content": text}, "finish_reason": "stop"}]})
-    return [(call.name, call.arguments) for call in reply.repaired(TOOLS)[1]]
+    return [(call.name, call.arguments) for call in agent.understood(reply.raw(), TOOLS).calls]
 
 
 def replaced(old, new, everywhere, text):
     old, new, text = (part.encode(errors="surrogateescape") for part in (old, new, text))
-    edited, preview = agent.replaced(old, new, text, everywhere=everywhere)
-    return edited.decode(errors="surrogateescape"), preview
+    edits = agent.replacements(old, new, text, everywhere=everywhere)
+    return agent.applied(text, edits).decode(errors="surrogateescape"), edits
 
 
 def as_json(text, form="{}"):

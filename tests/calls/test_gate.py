@@ -47,7 +47,7 @@ def test_other_text_refuses_and_reaches_the_model_as_the_users_words(deskhand):
     answer(child, "yes but call it café")
     assert finish(child) == 0 and made(deskhand) == []
     messages = deskhand.server.requests[-1]["messages"]
-    assert [message["role"] for message in messages[-4:]] == ["assistant", "tool", "tool", "user"]
+    assert [message["role"] for message in messages[-5:]] == ["assistant", "tool", "tool", "assistant", "user"]
     assert messages[-1]["content"] == "yes but call it café"
 
 

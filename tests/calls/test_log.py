@@ -7,7 +7,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.runner import ROOT, posix_only, until
+from support.person import reply
+from support.runner import ROOT, finish, posix_only, until
 from support.server import call, calls
 
 
@@ -109,7 +110,8 @@ def test_undo_spares_what_the_user_has_changed_since(deskhand):
 
 def test_undo_spares_what_the_user_changed_between_two_edits(deskhand):
     path = deskhand.file("a", "old")
-    deskhand.do(write("a", "first"), lambda _: path.write_text("mine") and write("a", "second"))
+    deskhand.do(write("a", "first"), lambda _: path.write_text("mine") and call("read_file", path="a"), write("a", "2"))
+    assert path.read_text() == "2"
     deskhand.run("--undo", "last")
     assert path.read_text() == "mine"
 
@@ -138,4 +140,5 @@ def test_a_log_of_the_first_release_is_replayed_reviewed_resumed_and_undone(desk
     assert "Written." in Path(deskhand.run("--review", log).stdout.strip()).read_text("utf-8")
     assert deskhand.run("--resume", log, "go on").stdout == "done\n"
     assert "note.txt:1:hello" in [message["content"] for message in deskhand.server.requests[0]["messages"]]
-    assert deskhand.run("--undo", log).returncode == 0 and not (deskhand.project / "note.txt").exists()
+    reply(child := deskhand.terminal("--undo", log), "type y", "y")
+    assert finish(child) == 0 and not (deskhand.project / "note.txt").exists()

@@ -90,7 +90,7 @@ def test_edits_that_cannot_be_right_are_refused(deskhand):
         call("edit_file", path="plain", old="", new="b"),
         call("edit_file", path="plain", old="a", new="a"),
         call("edit_file", path="absent", old="a", new="b"),
-        call("edit_file", path="latin", old="a", new="ü"),
+        call("edit_file", path="latin", old="a", new="😀"),
         call("write_file", path="folder", content="b"),
         call("write_file", path="plain/below", content="b"),
     )
@@ -238,7 +238,8 @@ def test_search_follows_no_link_out_of_the_folder(deskhand, tmp_path):
     (outside / "private").write_text("needle\n")
     (deskhand.project / "folder").symlink_to(outside)
     (deskhand.project / "file").symlink_to(outside / "private")
-    assert deskhand.do(call("search", pattern="needle")) == ["(nothing)"]
+    (found,) = deskhand.do(call("search", pattern="needle"))
+    assert found.startswith("(nothing)") and "needle" not in found
 
 
 def test_search_reports_a_bad_pattern_and_cuts_a_flood(deskhand):
@@ -254,7 +255,7 @@ def test_search_knows_unicode_never_backtracks_and_explains_what_it_cannot_do(de
     deskhand.file("a", "a" * 100 + "!\nÉté_中\n")
     patterns = [r"(?i)^ét\w+$", r"^(a|aa)+$", r"a(?=!)"]
     word, explosive, ahead = deskhand.do(*(call("search", pattern=pattern) for pattern in patterns))
-    assert (word, explosive) == ("a:2:Été_中", "(nothing)") and "look-around" in ahead
+    assert word == "a:2:Été_中" and explosive.startswith("(nothing)") and "look-around" in ahead
 
 
 def test_a_brace_that_counts_nothing_is_searched_for_as_it_is(deskhand):
@@ -309,4 +310,5 @@ def test_changing_a_large_file_takes_three_copies_of_it_and_a_short_preview(desk
     deskhand.start("--yes", "task", script=map(measured, [*script, "done"])).communicate(timeout=120)
     assert path.read_text() == "short\n" and peaks[-1] - peaks[0] < 3.5 * 40_000_000
     edited, written = (event["preview"] for event in deskhand.events("approval"))
-    assert edited == "@@ line 2000002\n-last\n+final" and written.endswith("\n+short") and len(written) < 100
+    assert edited == "@@ line 1999999\n" + " a line of twenty...\n" * 3 + "-last\n+final"
+    assert written.endswith("\n+short") and len(written) < 100

@@ -111,7 +111,7 @@ def test_ctrl_c_ends_the_whole_tree_and_pauses_for_a_correction(deskhand, pids):
     until(lambda: not any(map(alive, pids())))
     child.sendline("try something quicker")
     assert finish(child) == 0
-    *_, result, correction = deskhand.server.requests[-1]["messages"]
+    *_, result, _, correction = deskhand.server.requests[-1]["messages"]
     assert "Interrupted" in result["content"] and correction["content"] == "try something quicker"
 
 

@@ -75,22 +75,23 @@ def test_an_mcp_call_is_replayed(deskhand):
 
 
 @pytest.mark.parametrize(
-    ("task", "numbers", "status"),
+    ("task", "numbers", "settings", "status"),
     [
-        ("Sum in.txt into out.txt", "4\n3\n", 0),
-        ("Sum in.txt into out.txt", "3\n5\n", 1),
-        ("Sum in.txt into out.txt", "3\n4\n4\n", 1),
-        ("Sum the 17 or 7.5 lines of in.txt into out.txt", "3\n5\n", 1),
-        ("Read in.txt, then put 7 in out.txt.", "3\n5\n", 0),
-        ("读in.txt，把7写入out.txt", "3\n5\n", 0),
+        ("Sum in.txt into out.txt", "3\n4\n", [], 0),
+        ("Sum in.txt into out.txt", "4\n3\n", [], 1),
+        ("Sum in.txt into out.txt", "3\n5\n", [], 1),
+        ("Sum in.txt into out.txt", "3\n4\n4\n", [], 1),
+        ("Read in.txt, then put 7 in out.txt.", "3\n5\n", [], 1),
+        ("Read in.txt, then put 7 in out.txt.", "3\n5\n", ["--set", "7", "7"], 0),
+        ("读in.txt，把7写入out.txt", "3\n5\n", ["--set", "7", "7"], 0),
     ],
 )
-def test_a_value_is_replayed_only_if_it_is_in_the_task_or_nothing_has_changed(deskhand, task, numbers, status):
+def test_a_value_is_replayed_only_if_it_was_set_or_nothing_has_changed(deskhand, task, numbers, settings, status):
     deskhand.file("in.txt", "3\n4\n")
     record(deskhand, task, call("read_file", path="in.txt"), call("write_file", path="out.txt", content="7\n"))
     (out := deskhand.project / "out.txt").unlink()
     deskhand.file("in.txt", numbers)
-    said = replay(deskhand, status)
+    said = replay(deskhand, status, flags=[*FLAGS, *settings])
     assert out.exists() == (status == 0) and (status == 0 or "read_file" in said)
 
 
@@ -151,11 +152,11 @@ def open_row(deskhand, app, task):
     assert all(record(deskhand, task, look(app), lambda request: act(app, click(ref(request, "button", "Bob")))))
 
 
-@pytest.mark.parametrize(("task", "names"), [("Open the one", "Bob Cy Ann"), ("Open Bob", "Di Cy Ann Bob")])
-def test_a_twin_is_found_by_its_row_after_the_rows_are_reordered(deskhand, show, task, names):
-    open_row(deskhand, show(*people("Ann", "Bob", "Cy")), task)
+@pytest.mark.parametrize(("settings", "names"), [([], "Bob Cy Ann"), (["--set", "Bob", "Bob"], "Di Cy Ann Bob")])
+def test_a_twin_is_found_by_its_row_after_the_rows_are_reordered(deskhand, show, settings, names):
+    open_row(deskhand, show(*people("Ann", "Bob", "Cy")), "Open Bob")
     app = show(*people(*names.split()))
-    replay(deskhand)
+    replay(deskhand, flags=[*FLAGS, *settings])
     app.expect(["click", "Bob"])
 
 
@@ -167,7 +168,8 @@ def test_a_twin_is_found_by_its_row_after_the_rows_are_reordered(deskhand, show,
 def test_a_row_that_is_stale_missing_or_ambiguous_stops_the_replay_by_name(deskhand, show, task, names, named):
     open_row(deskhand, show(*people("Ann", "Bob")), task)
     app = show(*people(*names.split()))
-    assert named in replay(deskhand, 1).strip().split("Replay stops")[-1]
+    settings = ["--set", "Bob", "Bob"] if task == "Open Bob" else []
+    assert named in replay(deskhand, 1, flags=[*FLAGS, *settings]).strip().split("Replay stops")[-1]
     app.expect()
 
 

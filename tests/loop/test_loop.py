@@ -13,8 +13,9 @@ def reads(deskhand, count, lines=40):
 
 
 def rewrites(server):
-    """Count the requests that do not extend the one before, byte for byte."""
-    return sum(not later.startswith(earlier.removesuffix(b"]}")) for earlier, later in pairwise(server.bodies))
+    """Count the requests whose tools and messages, which a server caches, do not extend the last byte for byte."""
+    prompts = [body[body.index(b'"tools":[') :] for body in server.bodies]
+    return sum(not later.startswith(earlier.removesuffix(b"]}")) for earlier, later in pairwise(prompts))
 
 
 def system_prompt(deskhand):
@@ -112,10 +113,10 @@ def test_a_stuck_run_asks_at_a_terminal(deskhand):
 
 def test_the_summary_comes_from_the_log_and_not_from_the_model(deskhand):
     script = [call("write_file", path="real.txt", content=""), call("edit_file", path="ghost.txt", old="a", new="b")]
-    done = deskhand.run("--yes", "task", script=[*script, call("shell", command="exit 4"), "All is mended."])
+    done = deskhand.run("--yes", "task", script=[*script, call("shell", command="exit 4"), "All is fixed.", "It is."])
     _, summary = done.stderr.split(f"Run {deskhand.log.stem}")
     tokens, changed, ran, failed = summary.splitlines()
-    assert "400" in tokens and changed.endswith(": real.txt") and ran.endswith(": exit 4")
+    assert "500" in tokens and changed.endswith(": real.txt") and ran.endswith(": exit 4")
     assert "ghost.txt" in failed and "exit 4" in failed
     assert "Report failures" in deskhand.server.requests[0]["messages"][0]["content"]
 

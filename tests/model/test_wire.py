@@ -124,7 +124,7 @@ def test_an_image_follows_the_results_and_is_dropped_if_the_server_rejects_it(de
     server.reject = lambda request: "image_url" in str(request) and recorded("llamacpp-image-to-text-model")
     deskhand.file("dot.bmp", BMP)
     deskhand.do(call("read_file", path="dot.bmp"))
-    *_, result, picture = server.requests[1]["messages"]
+    *_, result, _, picture = server.requests[1]["messages"]
     assert (result["role"], picture["role"]) == ("tool", "user")
     assert picture["content"][-1]["image_url"]["url"].startswith("data:image/")
     assert b"image_url" not in server.bodies[-1]
