@@ -749,8 +749,9 @@ def keep_picture(image: "Image.Image") -> str:
 @uninterrupted()
 def keep_image(data: bytes) -> str:
     """Store an image file as a viewer would show it: upright, and on a ground against which it can be seen."""
-    from PIL import Image, ImageOps, ImageStat
+    from PIL import Image, ImageFile, ImageOps, ImageStat
 
+    ImageFile.LOAD_TRUNCATED_IMAGES = True  # Otherwise a bad checksum on a colour profile loses a whole picture.
     try:
         image = ImageOps.exif_transpose(Image.open(io.BytesIO(data), formats=IMAGE_FORMATS))
         if image.mode == "I;16":  # Converting it would cut its values off, where they need scaling.
@@ -5707,7 +5708,8 @@ def call_title(outcome: Outcome) -> str:
 def doubt_about(results: list[ResultEvent], tools: dict[str, Tool]) -> str:
     """Say what in the log speaks against a task being done. What the model says of it counts for nothing."""
     deeds = [result for result in results if result.tool in tools and result.tool not in OBSERVERS]
-    if not deeds or deeds[-1].stopped in ("refused", "interrupted"):
+    tried = [deed for deed in deeds if deed.stopped != "held"]
+    if not deeds or (tried and tried[-1].stopped):  # The person stopped it, and so knows.
         return ""
     last = deeds[-1]
     if not last.ok:
