@@ -80,7 +80,7 @@ class Runner:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         return path
 
-    def terminal(self, *arguments, script=()):
+    def terminal(self, *arguments, script=(), columns=200):
         """Start on a real pseudo-terminal."""
         if sys.platform == "win32":
             pytest.skip("needs a pseudo-terminal")
@@ -88,9 +88,18 @@ class Runner:
 
         self.server.script += script
         program, *rest = self.command(*arguments)
-        options = {"encoding": "utf-8", "timeout": 30, "dimensions": (50, 200)}
+        options = {"encoding": "utf-8", "timeout": 30, "dimensions": (50, columns)}
         self.children.append(pexpect.spawn(program, rest, cwd=self.project, env=self.env, **options))
         return self.children[-1]
+
+    def repository(self):
+        """Make the project a git repository."""
+        needs("git")
+        subprocess.run(["git", "init", "-q", self.project], env=self.env, check=True)
+
+    def outcomes(self):
+        """Whether each call in the latest log succeeded."""
+        return [event["ok"] for event in self.events("result")]
 
     @property
     def log(self):

@@ -38,6 +38,39 @@ def call(name, /, **arguments):
     return calls((name, arguments))
 
 
+def read(path, **arguments):
+    return call("read_file", path=str(path), **arguments)
+
+
+def write(path, content, **arguments):
+    return call("write_file", path=str(path), content=content, **arguments)
+
+
+def edit(path, old, new, **arguments):
+    return call("edit_file", path=str(path), old=old, new=new, **arguments)
+
+
+def shell(command, **arguments):
+    return call("shell", command=command, **arguments)
+
+
+def after(deed, reply):
+    """A reply that comes once something has been done, as by a user while the model thinks."""
+
+    def respond(request):
+        deed()
+        return reply
+
+    return respond
+
+
+def text_of(request):
+    """All the words in a request's messages, after the system prompt."""
+    contents = [message["content"] for message in request["messages"][1:]]
+    parts = [part for one in contents for part in ([{"text": one}] if isinstance(one, str) else one)]
+    return "\n".join(part.get("text", "") for part in parts)
+
+
 def error(status, message):
     return Raw(json.dumps({"error": {"message": message}}).encode(), status)
 
@@ -109,7 +142,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         body = self.rfile.read(int(self.headers["Content-Length"] or 0))
         self.server.seen.append((self.command, self.path, self.headers, body))
-        if chat := self.path.endswith("/chat/completions"):
+        if chat := self.path.partition("?")[0].endswith("/chat/completions"):
             reply = self.server.answer(body)
         elif self.path in self.server.routes:
             route = self.server.routes[self.path]
