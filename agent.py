@@ -81,7 +81,7 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, S
 from concurrent import futures
 from contextlib import ExitStack, closing, contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass, field, fields, replace
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, cached_property, partial, reduce
 from importlib import import_module
 from itertools import accumulate, chain, count, islice, pairwise, product, takewhile
 from pathlib import Path
@@ -332,7 +332,7 @@ def inline_requirements() -> list[str]:
 
 def package_name(requirement: str) -> str:
     """Take the name from a requirement such as `openai>=3.0`."""
-    return re.split("[>=]", requirement)[0]
+    return re.split(r"[^\w.-]", requirement)[0]
 
 
 def version_numbers(version: str) -> list[int]:
@@ -352,38 +352,66 @@ def is_missing(requirement: str) -> bool:
     return version_numbers(installed) < version_numbers(least)
 
 
-def provide(requirements: list[str], confirm: Callable[[str], object]) -> None:
-    """Make packages importable. Those that Python lacks go into a private folder."""
+def private_folder(missing: list[str]) -> Path:
+    """Name the folder that holds some packages for this Python."""
+    return HOME / "packages" / digest(repr((sys.version, missing)).encode())[:12]
+
+
+def provide(requirements: list[str], confirm: Callable[[str], object], *, is_extra: bool = False) -> None:
+    """Make packages importable. Those that Python lacks go into a private folder, which appears whole or not at all.
+
+    What `is_extra` is installed on first need, and shares the packages that are there by then.
+    """
     missing = [requirement for requirement in requirements if is_missing(requirement)]
     if not missing:
         return
-    folder = HOME / "packages" / digest(repr((sys.version, missing)).encode())[:12]
+    folder = private_folder(missing)
     if not folder.exists():
-        command = installer()
+        from tempfile import TemporaryDirectory
+
+        command = installer(os.getenv("UV") or (shutil.which("uv") if is_extra else None))
         confirm(f"Install {', '.join(map(package_name, missing))} privately in {folder}?")
-        install([*command, *missing], folder)
+        draft = at_exit.enter_context(TemporaryDirectory(dir=state_folder("packages")))
+        (install_sharing if is_extra else install)([*command, "--target", draft], missing)
+        with suppress(OSError):  # Another run got there first, with the same packages.
+            os.rename(draft, folder)
     sys.path.insert(0, str(folder))
 
 
-def installer() -> list[str]:
-    """Give the command that installs packages for this Python."""
+def installer(uv: str | None = None) -> list[str]:
+    """Give the command that installs packages for this Python: its pip, or else the given uv."""
     from importlib.util import find_spec
 
-    if not find_spec("pip"):
-        raise Stop("This Python has no pip: install it (apt install python3-pip), or use `uv run agent.py`.", BAD_USAGE)
-    return [sys.executable, "-Pm", "pip", "install", "--no-user", "--no-warn-conflicts"]
+    if find_spec("pip"):
+        return [sys.executable, "-Pm", "pip", "install", "--no-user", "--no-warn-conflicts"]
+    if uv:
+        return [uv, "pip", "install", "--python", sys.executable]
+    raise Stop("This Python has no pip: install it (apt install python3-pip), or use `uv run agent.py`.", BAD_USAGE)
 
 
-def install(command: list[str], folder: Path) -> None:
-    """Run an installer so that its folder appears whole, or not at all."""
-    from tempfile import TemporaryDirectory
-
-    draft = at_exit.enter_context(TemporaryDirectory(dir=state_folder("packages")))
+def install(command: list[str], requirements: list[str]) -> None:
+    """Run an installer."""
     environment = os.environ | {"PIP_REQUIRE_VIRTUALENV": "0"}
-    if subprocess.call([*command, "--target", draft], stdout=sys.stderr, env=environment):
+    if subprocess.call([*command, *requirements], stdin=subprocess.DEVNULL, stdout=sys.stderr, env=environment):
         raise Stop("The packages could not be installed. Fix what is reported above, and run this again.", BAD_USAGE)
-    with suppress(OSError):  # Another run got there first, with the same packages.
-        os.rename(draft, folder)
+
+
+def install_sharing(command: list[str], requirements: list[str]) -> None:
+    """Install a level of dependencies at a time, without any that Python has. `--target` alone would bring them all."""
+    from importlib.metadata import distributions
+
+    target = command[-1]
+    tried: set[str] = set()
+    while requirements:
+        install([*command, "--no-deps"], requirements)
+        tried.update(requirements)
+        needs = {need for package in distributions(path=[target]) for need in package.requires or []}
+        requirements = [
+            need
+            for need in sorted(needs - tried)
+            if not re.search(r"extra *==", need)
+            and not any(distributions(name=package_name(need), path=[target, *sys.path]))
+        ]
 
 
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
@@ -638,8 +666,8 @@ class Tool(NamedTuple):
     server: str = ""  # The MCP server that it comes from, if any.
 
 
-def tool(function: Callable[..., Action]) -> Tool:
-    """Make a tool from a function's name, docstring and signature."""
+def tool(function: Callable[..., Action], unlisted: Sequence[str] = ()) -> Tool:
+    """Make a tool from a function's name, docstring and signature. It takes `unlisted` fields without saying so."""
     from pydantic import TypeAdapter, ValidationError
 
     name = function.__name__
@@ -653,7 +681,10 @@ def tool(function: Callable[..., Action]) -> Tool:
             raise HeldError(f"Not run: {'; '.join(faults)}. Call {name} again with that fixed.") from None
 
     description = " ".join(str(function.__doc__).split())
-    return Tool(tool_spec(name, description, adapter.json_schema()), propose)
+    schema = adapter.json_schema()
+    for part, key in product([schema, *schema.get("$defs", {}).values()], unlisted):
+        part["properties"].pop(key, None)
+    return Tool(tool_spec(name, description, schema), propose)
 
 
 def tool_spec(name: str, description: str, schema: Any) -> Json:
@@ -782,7 +813,17 @@ OLD_STOPS = {
     "refused": r"\A(DENIED|The user quit|Refused: )|\nRefused: there is no terminal",
     "interrupted": r"\A(Interrupted|Ended by)|: interrupted\Z",
 }
-STRUCTURE = ("event", "mode", "id", "tool", "do", "folder", "file", "stopped")  # Fields that are never masked.
+STRUCTURE = (
+    "event",
+    "template",
+    "mode",
+    "id",
+    "tool",
+    "do",
+    "folder",
+    "file",
+    "stopped",
+)  # Fields that are never masked.
 
 
 @dataclass(kw_only=True)
@@ -1367,7 +1408,7 @@ BYTE_ORDER_MARKS = {
     b"\xff\xfe": "utf-16-le",
     b"\xfe\xff": "utf-16-be",
 }
-USUAL_ENCODINGS = ["cp1252", "gb18030", "cp932", "latin_1"]  # gb18030 holds GBK, and cp932 Shift-JIS.
+USUAL_ENCODINGS = ["cp1252", "gbk", "cp932", "latin_1"]  # cp932 is Shift-JIS.
 OTHER_ENCODINGS = ["cp949", "cp1251", "big5"]  # In a short sample, these are mistaken for the usual ones.
 AMPLE_SAMPLE = 300
 
@@ -1497,6 +1538,7 @@ CONTEXT_LINES = 3
 CONTEXT_BYTES = 1000
 DIFF_LINES = 1000
 DIFF_WIDTH = 2000
+DIFF_CHARACTERS = 60_000
 SMALL_GAP = 100 * 100  # difflib's time grows with the product of the two lengths, and worse.
 
 Pair = tuple[int, int]  # The index of a line in the old text, and in the new.
@@ -1584,7 +1626,8 @@ def shortened(text: str) -> str:
         row if len(row) <= DIFF_WIDTH else f"{row[:DIFF_WIDTH]} [and {len(row) - DIFF_WIDTH:,} more characters]"
         for row in rows[:DIFF_LINES]
     ]
-    if signs := Counter(row[:1] for row in rows[DIFF_LINES:]):
+    kept = kept[: bisect(list(accumulate(map(len, kept))), DIFF_CHARACTERS)]
+    if signs := Counter(row[:1] for row in rows[len(kept) :]):
         kept.append(f"@@ and {signs['+']:,} more lines added, {signs['-']:,} removed")
     return "\n".join(kept)
 
@@ -1633,9 +1676,12 @@ MOST_REPLACEMENTS = 1000
 LINE_END = re.compile(rb"(?>\r\n?|(?<!\r)\n)")  # Never half of a CRLF.
 ANY_SPACE = rb"(?: |\xc2\xa0|\xe2\x80\xaf)"  # Plain, no-break or narrow no-break.
 PLACEHOLDER = re.compile(  # A comment that stands for text which a model did not care to repeat.
-    r"""(?ix) ^ \s* (\# | // | /\* | <!-- | -- | ; | \{/\* | \[ | \( | \.\.\. | … )
-        (?= .* (\.\.\. | … | unchanged | omitted | as\ before | same | goes\ here ) )
-        .* ( \b (rest | remain\w* | existing | unchanged | omitted | previous | original | other) \b | 省略 | 不变 )
+    r"""(?ix) ^ \s* (?= \# | // | /\* | <!-- | -- | ; | \{/\* | \[ | \( | \.\.\. | … )
+    ( (?= .* (\.\.\. | …) ) .* \b (rest | remain\w* | existing | unchanged | omitted | previous | original | other | same) \b
+    | \W* (keep\ )? (the\ )? (rest | remaining | existing | everything\ else | (all\ )? other)
+      \b .{0,40} \b (unchanged | omitted | the\ same | as\ before | as\ is | here) \W* $
+    | \W* rest\ of\ (the\ )? (code | file) \W* $
+    | .* (其余 | 其他 | 以下 | 原有) .* (省略 | 不变) )
     """
 )
 LEAST_LOST = 3  # A placeholder is believed to stand for the lines that go, if they are this many.
@@ -2410,7 +2456,7 @@ class Job(subprocess.Popen[bytes]):
 # ── A command's output ──
 
 LARGEST_OUTPUT = 2048 * MEGABYTE
-OUTPUT_END = 2 * MEGABYTE  # This much of the start of a long output is rendered, and as much of its end.
+MOST_RENDERED = 32 * MEGABYTE  # Of redrawing, which leaves little on the screen.
 WIDEST_MOVE = 1000
 TERMINAL_CONTROL = re.compile(
     r"""(?x)
@@ -2431,7 +2477,7 @@ class Screen:
         self.column = 0
 
     def show(self, output: str) -> str:
-        """Take a program's output, and give what is on the screen afterwards."""
+        """Take some more of a program's output, and give all that is on the screen afterwards."""
         output = output.replace("\r\n", "\n")
         position = 0
         for control in TERMINAL_CONTROL.finditer(output):
@@ -2482,13 +2528,25 @@ def output_prefix(run_id: str) -> str:
     return str(HOME / "output" / f"{run_id}-shell-")
 
 
-def rendered(path: Path, head: int, tail: int) -> str:
-    """Give what a terminal would show of the first and last bytes of an output file."""
+def rendered(path: Path) -> tuple[str, bool]:
+    """Give what a terminal would show of an output file, and whether that is all. Of much, it is the two ends."""
+    screen = Screen()
+    with path.open(encoding="utf-8", errors="replace", newline="") as file:
+        for _ in range(MOST_RENDERED // BLOCK):
+            block = file.read(BLOCK) + file.readline(1000)
+            text = screen.show(block).rstrip()
+            if len(block) < BLOCK or len(text) > 2 * RESULT_WIDTH:
+                break
+        if not file.read(1):
+            return text, True
+    return f"{text}\n[... cut. All of it is in {path} ...]\n{rendered_end(path, BLOCK)}", False
+
+
+def rendered_end(path: Path, size: int) -> str:
+    """Give what a terminal would show of the last bytes of an output file."""
     with path.open("rb") as file:
-        data = file.read(head)
-        file.seek(max(len(data), path.stat().st_size - tail))
-        data += file.read(tail)
-    return Screen().show(data.decode(errors="replace")).rstrip()
+        file.seek(max(0, path.stat().st_size - size))
+        return Screen().show(file.read(size).decode(errors="replace")).rstrip()
 
 
 def relay(job: Job, path: Path) -> None:
@@ -2578,7 +2636,7 @@ class Shell:
             return seconds > timeout or path.stat().st_size > LARGEST_OUTPUT
 
         try:
-            console.wait("running", relaying, is_over_limit, detail=partial(rendered, path, 0, 4096))
+            console.wait("running", relaying, is_over_limit, detail=partial(rendered_end, path, 4096))
         except BaseException as error:
             job.end()
             futures.wait([relaying], 1)
@@ -2591,13 +2649,13 @@ class Shell:
 
     def report(self, command: str, job: Job, path: Path, ending: str) -> Result:
         """Give a command's output and how it ended. Its file stays if it holds more, or may yet."""
-        whole = rendered(path, OUTPUT_END, OUTPUT_END)
+        whole, is_all = rendered(path)
         size = path.stat().st_size
         text = fitted(whole, self.session.room, f"All {size:,} bytes are in {path}")
         if pids := job.members():
             self.session.log.write(JobEvent(command, pids, str(path)))
             ending += f"\n[still running as process {', '.join(map(str, pids))}; its output goes to {path}]"
-        elif text == whole and size <= 2 * OUTPUT_END:
+        elif text == whole and is_all:
             path.unlink()
         seen = text.replace(str(path), "").splitlines()  # The file's name is another each time.
         return Result(f"{text}\n{ending}".strip("\n"), job.returncode == 0, seen, status=job.returncode)
@@ -2613,7 +2671,10 @@ READ_SECONDS = 3  # An application that takes longer is frozen, or its tree is l
 LONGEST_VALUE = 4000  # Characters that are read of a field.
 MANY_CHILDREN = 500  # To list more than this could freeze the application.
 FIELDS = ("entry", "password")  # The roles that take text.
-PRESSABLE = ("button", "check box", "checkbox", "menu", "menu item", "link", "combo box")  # How such roles end.
+SETTABLE = (*FIELDS, "combo box", "date editor", "slider", "sheet cell", "paragraph")  # What `type` can fill.
+PRESSABLE = ("button", "check box", "checkbox", "switch", "menu", "menu item", "link", "combo box")  # How they end.
+SCROLLING = ("scroll pane", "document web")
+ROW_SHOWN = 60  # Characters of a row that the map shows.
 
 
 class Box(NamedTuple):
@@ -2649,6 +2710,17 @@ class Box(NamedTuple):
     def holds(self, point: Point) -> bool:
         """Tell whether a point is in the box."""
         return self.overlaps(Box(*point, 1, 1))
+
+    def around(self, other: "Box") -> "Box":
+        """Give the smallest box that holds both."""
+        x, y = min(self.x, other.x), min(self.y, other.y)
+        right = max(self.x + self.width, other.x + other.width)
+        bottom = max(self.y + self.height, other.y + other.height)
+        return Box(x, y, right - x, bottom - y)
+
+    def grown(self, across: int, down: int) -> "Box":
+        """Give the box with a margin on each side."""
+        return Box(self.x - across, self.y - down, self.width + 2 * across, self.height + 2 * down)
 
     def is_on_line_of(self, other: "Box") -> bool:
         """Tell whether the box reaches across the height of another's middle."""
@@ -2689,6 +2761,8 @@ class Element:
     value: str = ""
     row: str = ""  # What tells it from its twins.
     shape: str = ""  # Of a contour, the digest of what is drawn in it.
+    is_number: bool = False  # Whether it is a field that takes its text only once the focus has left it.
+    unseen: int = 0  # How many of its children lie off screen, and were left out.
     ref: str = ""
 
     def __str__(self) -> str:
@@ -2697,7 +2771,7 @@ class Element:
         if self.value:
             words.append(f"= {compact_json(self.value)}")
         if self.row:
-            words.append(f"in row {compact_json(self.row)}")
+            words.append(f"in row {compact_json(self.row[:ROW_SHOWN])}")
         return " ".join(words + self.states)
 
     def __lt__(self, other: "Element") -> bool:
@@ -2717,7 +2791,8 @@ class Element:
 
     def is_listed(self) -> bool:
         """Tell whether it is worth a line of the map, as a bare container is not."""
-        return bool(self.name or self.value or self.role == "box" or self.is_field() or self.is_pressable())
+        is_control = self.role in ("box", "slider") or self.is_field() or self.is_pressable()
+        return bool(self.name or self.value or is_control)
 
     def descendants(self) -> list["Element"]:
         """List all that is within it, in order."""
@@ -2732,21 +2807,48 @@ class Shortcuts(NamedTuple):
     """The keys that differ between systems."""
 
     select_all: tuple[str, ...]
-    select_line: tuple[str, ...]
+    select_line: tuple[str, ...]  # For a field of an unknown toolkit, where the other may mean something else.
     risky: str  # A pattern for the chords that send, delete, close or leave the application.
 
 
-class Tree(Protocol):
-    """A system's accessibility service."""
+PC_SHORTCUTS = Shortcuts(
+    select_all=("ctrl+a",),
+    select_line=("end", "shift+home"),
+    risky=r".*\+(enter|delete|f4)|.*ctrl.*\+[wq]|alt\+ctrl.*|.*super.*",
+)
 
-    def read(self, window: Window, root: Element) -> bool:
-        """Fill `root` with what shows in a window. Return False if the time ran out first."""
+
+class Tree(Protocol):
+    """A system's accessibility service. Where a method acts, False means that surely nothing was delivered."""
+
+    advice: str  # What gives a tree to a program that has none.
+
+    def read(self, window: Window, root: Element, *, whole: bool) -> bool:
+        """Fill `root` with what shows, and if `whole` with what is scrolled away. False means that time ran out."""
+
+    def switch_on(self, window: Window) -> bool:
+        """Ask programs for their trees, until the run ends. Tell whether this window may now get one."""
+
+    def can_freeze(self, element: Element) -> bool:
+        """Tell whether `press` could freeze a control's application."""
 
     def press(self, element: Element) -> bool:
-        """Press a control, with no pointer. False means that surely nothing was delivered."""
+        """Press a control, with no pointer."""
 
     def set_text(self, element: Element, text: str) -> bool:
-        """Replace a field's text, with no keys. False means that surely nothing was delivered."""
+        """Replace a field's text, or a slider's value, with no keys."""
+
+    def choose(self, element: Element, is_wanted: Callable[[str], bool]) -> bool:
+        """Pick an option of a closed drop-down, by its name."""
+
+    def focus(self, element: Element) -> bool:
+        """Give a control the focus."""
+
+    def reveal(self, element: Element) -> bool:
+        """Scroll an element into view."""
+
+    def cell(self, sheet: Element, row: int, column: int) -> Element | None:
+        """Fetch a cell of a spreadsheet, empty or not. Both numbers start at 0."""
 
 
 class Platform(Protocol):
@@ -2767,14 +2869,20 @@ class Platform(Protocol):
     def screens(self) -> list[Box]:
         """List the whole screen, and then each monitor."""
 
-    def capture(self, box: Box) -> "Pixels":
-        """Photograph a part of the screen. What is off the screen is black."""
+    def popups(self, window: Window) -> list[Window]:
+        """List the open menus and drop-down lists of a window's program, back to front."""
+
+    def capture(self, window: Window) -> "Pixels":
+        """Photograph a window, at one pixel for each unit of its box. What is off the screen is black."""
 
     def pid_at(self, point: Point) -> int:
         """Tell whose window a click at this point would reach."""
 
     def pointer(self) -> Point:
         """Tell where the pointer is."""
+
+    def move(self, point: Point) -> None:
+        """Move the pointer."""
 
     def click(self, point: Point, button: Literal["left", "right"], times: int) -> None:
         """Click at a point."""
@@ -2818,8 +2926,7 @@ def run_program(*command: object, **options: Any) -> bytes:
     """Run a helper program, and return its output."""
     name = str(command[0])
     if not shutil.which(name):
-        package = "tesseract-ocr tesseract-ocr-chi-sim" if name == "tesseract" else name
-        raise ToolError(f"{name} is missing: sudo apt install {package}")
+        raise ToolError(f"{name} is missing: sudo apt install {name}")
     usual: Json = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "input": b""}
     done = subprocess.run(list(map(str, command)), timeout=60, start_new_session=True, check=False, **usual | options)
     return cast(bytes, done.stdout)
@@ -2855,14 +2962,47 @@ class Camera:
 
 Handle = tuple[str, str]  # A node's application on the bus, and its path.
 
-ATSPI_ROLES = {"push button": "button", "text": "entry", "text box": "entry", "spin button": "entry"}
+ATSPI_ROLES = {"push button": "button", "text": "entry", "text box": "entry", "spin button": "entry", "canvas": "icon"}
 ATSPI_STATES = {4: "checked", 10: "expanded", 12: "focused", 23: "selected", 39: "default"}  # By AtspiStateType.
 ATSPI_ENABLED = 1 << 8 | 1 << 24  # Toolkits set "enabled", "sensitive" or both.
+ATSPI_SELECTED = 1 << 23
 ATSPI_SHOWING = 1 << 25
+ATSPI_VISIBLE = 1 << 30
 ATSPI_PASSWORD_ROLE = 40
+ATSPI_LABELLED_BY = 2
 ATSPI_REGISTRY = ("org.a11y.atspi.Registry", "/org/a11y/atspi/accessible/root")
 ATSPI_LAUNCHER = ("org.a11y.Bus", "/org/a11y/bus")
 DBUS = "org.freedesktop.DBus"
+SWITCHED_ON = HOME / "accessibility-switched-on"  # Holds the id of the process that must switch it off again.
+
+LISTS = ("table", "tree table", "tree", "list", "list box", "layered pane")
+PROSE = ("paragraph", "heading", "section", "list item", "table cell", "static", "caption", "block quote")
+SHEET_SIZE = 1_000_000  # A table with more children is a spreadsheet.
+SEARCHED_ROWS = 20_000
+
+
+class Quirks(NamedTuple):
+    """What a toolkit gets wrong, or does in its own way."""
+
+    # An action runs inside the bridge's D-Bus dispatch. If it opens a modal dialog, the next key dispatches again
+    # and waits for ever on the lock that the first still holds.
+    actions_freeze: bool = False
+    ignores_set_text: bool = False  # It answers that it has set a field, and has not.
+    is_browser: bool = False  # It builds a page's tree only some time after it is first asked.
+    counts_from_window: bool = False  # It knows nothing of the screen.
+    hides_by_contains: bool = False  # It marks nothing as showing, but denies that a hidden node holds any point.
+    needs_match: bool = False  # It answers a probe of a huge list later, if at all.
+
+
+def quirks_of(toolkit: str, version: str) -> Quirks:
+    """Look a toolkit up by the name that it gives. GTK 4 spells its own in capitals."""
+    by_name = {
+        "gtk": Quirks(actions_freeze=True),
+        "GTK": Quirks(counts_from_window=True, hides_by_contains=version_numbers(version) < [4, 12]),
+        "Gecko": Quirks(is_browser=True, ignores_set_text=True),
+        "Chromium": Quirks(is_browser=True, ignores_set_text=True, needs_match=True),
+    }
+    return by_name.get(toolkit, Quirks())
 
 
 async def together(*requests: Awaitable[T]) -> list[T]:
@@ -2881,7 +3021,7 @@ class AtspiBus:
         from dbus_fast import Message
 
         self.message = Message
-        self.lines: dict[str, MessageBus] = {}  # By application. "" is the shared bus.
+        self.lines: dict[str, MessageBus] = {}  # By whom they reach. "" is the shared bus.
         self.in_flight = asyncio.Semaphore(128)  # dbus-fast drops a connection whose socket is full.
 
     async def send(self, handle: Handle, method: str, signature: str = "", *body: object) -> Any:
@@ -2904,15 +3044,50 @@ class AtspiBus:
         found = await self.send(handle, f"{DBUS}.Properties.Get", "ss", f"org.a11y.atspi.{interface}", name)
         return found and found.value
 
-    async def application(self, pid: int) -> Handle | None:
-        """Find an application by its process, asking only the bus, since any other application may be frozen."""
+    async def children(self, handle: Handle) -> list[Handle]:
+        """List all of a node's children."""
+        return [(name, path) for name, path in await self.call(handle, "Accessible.GetChildren") or []]
+
+    async def states(self, handle: Handle) -> int:
+        """Give a node's states, as bits."""
+        low, high = await self.call(handle, "Accessible.GetState") or (0, 0)
+        return int(high << 32 | low)
+
+    async def set_enabled(self, *, is_on: bool) -> bool:
+        """Set the desktop's switch for accessibility, and tell how it was."""
+        from dbus_fast import Variant
+
+        await self.connect()
+        switch = "org.a11y.Status", "IsEnabled"
+        was_on = await self.send(ATSPI_LAUNCHER, f"{DBUS}.Properties.Get", "ss", *switch)
+        if was_on and was_on.value != is_on:
+            await self.send(ATSPI_LAUNCHER, f"{DBUS}.Properties.Set", "ssv", *switch, Variant("b", is_on))
+        return bool(was_on and was_on.value)
+
+    async def connect(self) -> None:
+        """Connect to the session bus, and to the accessibility bus that it leads to."""
         from dbus_fast.aio import MessageBus
 
-        if not self.lines:
-            self.lines[""] = await MessageBus().connect()  # The session bus, which only tells us the way.
-            self.lines[""] = await MessageBus(await self.send(ATSPI_LAUNCHER, "org.a11y.Bus.GetAddress")).connect()
-        for name, path in await self.call(ATSPI_REGISTRY, "Accessible.GetChildren") or []:
-            if await self.send((DBUS, "/"), f"{DBUS}.GetConnectionUnixProcessID", "s", name) != pid:
+        if "" not in self.lines:
+            self.lines[ATSPI_LAUNCHER[0]] = await MessageBus().connect()
+            address = await self.send(ATSPI_LAUNCHER, "org.a11y.Bus.GetAddress")
+            if not address:
+                raise ConnectionError("the session has no accessibility bus")
+            self.lines[""] = await MessageBus(address).connect()
+
+    async def applications(self) -> list[tuple[int, Handle]]:
+        """List the applications, each after its process. Only the bus is asked, since any of them may be frozen."""
+        await self.connect()
+        handles = await self.call(ATSPI_REGISTRY, "Accessible.GetChildren") or []
+        pids = (self.send((DBUS, "/"), f"{DBUS}.GetConnectionUnixProcessID", "s", name) for name, _ in handles)
+        return list(zip(await together(*pids), handles))
+
+    async def application(self, pid: int) -> Handle | None:
+        """Find an application by its process, and open its own line if it has one."""
+        from dbus_fast.aio import MessageBus
+
+        for owner, (name, path) in await self.applications():
+            if owner != pid:
                 continue
             if name not in self.lines:
                 address = await self.call((name, path), "Application.GetApplicationBusAddress")
@@ -2926,10 +3101,10 @@ class AtspiBus:
         if line is not self.lines[""]:
             line.disconnect()
 
-    async def basics(self, handle: Handle) -> "Basics":
+    async def basics(self, handle: Handle, *, from_window: bool = False) -> "Basics":
         """Ask what every node must be asked."""
         extents, role, name, size = await together(
-            self.call(handle, "Component.GetExtents", "u", 0),
+            self.call(handle, "Component.GetExtents", "u", int(from_window)),
             self.call(handle, "Accessible.GetRoleName"),
             self.get(handle, "Accessible.Name"),
             self.get(handle, "Accessible.ChildCount"),
@@ -2946,64 +3121,111 @@ class Basics(NamedTuple):
     size: int  # How many children it has.
 
 
+class Place(NamedTuple):
+    """Where a walk has got to."""
+
+    parent: Element
+    scale: int  # The screen's pixels to one of the toolkit's.
+    scrolls: bool = False  # Whether something above can scroll this into view.
+
+
+def cell_address(row: int, column: int) -> str:
+    """Name a cell as a spreadsheet does. Both numbers start at 0."""
+    letters = ""
+    while column >= 0:
+        column, letter = divmod(column, 26)
+        letters = chr(ord("A") + letter) + letters
+        column -= 1
+    return f"{letters}{row + 1}"
+
+
 class AtspiWalk:
     """One reading of one window, with what its toolkit gets wrong put right."""
 
-    def __init__(self, bus: AtspiBus, toolkit: str, origin: Point) -> None:
+    def __init__(self, bus: AtspiBus, quirks: Quirks, origin: Point, *, whole: bool) -> None:
         self.bus = bus
-        self.toolkit = toolkit
+        self.quirks = quirks
         self.origin = origin  # What the toolkit's coordinates count from.
+        self.whole = whole
 
-    async def read(self, handle: Handle, parent: Element, scale: int) -> None:
-        """Add a node, and all within it, to its parent, if it shows."""
-        low, high = await self.bus.call(handle, "Accessible.GetState") or (0, 0)
-        if not low & ATSPI_SHOWING and self.toolkit != "GTK":  # GTK 4 marks nothing as showing.
-            return
-        node = await self.bus.basics(handle)
+    async def read(self, handle: Handle, place: Place) -> None:
+        """Add a node, and all within it, to its parent, if it shows or is wanted though it is scrolled away."""
+        parent = place.parent
+        states = await self.bus.states(handle)
+        shows = bool(states & ATSPI_SHOWING) or self.quirks.hides_by_contains
+        if not shows:
+            is_scrolled_away = place.scrolls and (states & ATSPI_VISIBLE or parent.role in LISTS)
+            if not (is_scrolled_away and self.whole):
+                parent.unseen += bool(is_scrolled_away)
+                return
+        node = await self.bus.basics(handle, from_window=self.quirks.counts_from_window)
         if not node.role or await self.is_phantom(handle, node):
             return
-        if node.role == "document web" and node.extents.width == parent.box.width:
-            scale = 1  # Chromium scales its own controls, but not its pages.
-        element = self.element(handle, node, high << 32 | low, scale)
+        is_unscaled = node.role == "document web" and node.extents.width == parent.box.width  # As Chromium's pages are.
+        scale = 1 if is_unscaled else place.scale
+        element = self.element(handle, node, states, scale)
+        if not shows:
+            element.states.append("off screen")
+        if parent.role == "sheet":
+            element.role = "sheet cell"
         parent.children.append(element)
-        await self.read_text(element)
-        await together(*(self.read(child, element, scale) for child in await self.children(handle, node)))
+        await self.read_text(element, node)
+        scrolls = (place.scrolls or node.role in (*SCROLLING, *LISTS)) and not element.is_pressable()
+        children = await self.children(element, node)
+        await together(*(self.read(child, Place(element, scale, scrolls)) for child in children))
         if (node.role, parent.role) == ("root pane", "panel"):
             await self.lower_libreoffice(element, parent.box.y - element.box.y)
 
     def element(self, handle: Handle, node: Basics, states: int, scale: int) -> Element:
         """Put a node in our own terms."""
         box = Box(*(side * scale for side in node.extents)).moved(*self.origin)
-        name = re.sub(r"^Gtk[A-Z]\w+$", "", node.name).strip()  # GTK 4 names what has no name after its class.
+        name = node.name.strip()
+        if self.quirks.counts_from_window:  # GTK 4 names what has no name after its class, and can say a name twice.
+            name = re.sub(r"^Gtk[A-Z]\w+$|^(.+) (?=\1$)", "", name)
         words = [word for bit, word in ATSPI_STATES.items() if states >> bit & 1]
         if not states & ATSPI_ENABLED:
             words.append("disabled")
-        return Element(ATSPI_ROLES.get(node.role, node.role), name, box, (handle[0], handle[1]), words)
+        role = "sheet" if node.size > SHEET_SIZE else ATSPI_ROLES.get(node.role, node.role)
+        return Element(role, name, box, (handle[0], handle[1]), words, is_number=node.role == "spin button")
 
     async def is_phantom(self, handle: Handle, node: Basics) -> bool:
         """Tell whether a node that seems to show does not."""
         if node.role == "menu bar" and not node.extents.height:  # LibreOffice has a second bar, with no height.
             return True
-        if self.toolkit == "GTK":  # GTK 4 leaves hidden pages and rows in place, but denies that they hold any point.
+        if self.quirks.hides_by_contains:
             return not await self.bus.call(handle, "Component.Contains", "iiu", *node.extents.centre, 1)
         return False
 
     async def lower_libreoffice(self, pane: Element, menu_height: int) -> None:
         """LibreOffice places what it draws itself as if it had no menu bar. Its GTK widgets have attributes."""
-        for element in pane.walk():
-            if element.role == "table cell" or not await self.bus.call(element.handle, "Accessible.GetAttributes"):
+        elements = pane.walk()
+        others = [element for element in elements if element.role not in ("sheet cell", *PROSE)]
+        attributes = await together(*(self.bus.call(other.handle, "Accessible.GetAttributes") for other in others))
+        widgets = {other for other, found in zip(others, attributes) if found}
+        for element in elements:
+            if element not in widgets:
                 element.box = element.box.moved(0, menu_height)
 
-    async def children(self, handle: Handle, node: Basics) -> list[Handle]:
+    async def children(self, element: Element, node: Basics) -> list[Handle]:
         """List a node's children; or if there are too many, those that may show."""
-        if node.size > MANY_CHILDREN and self.toolkit == "Chromium":  # It answers a probe later, if at all.
+        handle = element.handle
+        if node.size <= MANY_CHILDREN:
+            return await self.bus.children(handle) if node.size else []
+        if self.whole and element.role == "sheet":
+            return await self.used_cells(handle, await self.cells_in_view(handle, node.extents))
+        if self.whole and node.size <= SEARCHED_ROWS:
+            return await self.bus.children(handle)
+        if self.quirks.needs_match:
             # A match rule: states, attributes, roles and interfaces, each with 1 for "all", and then "invert".
             rule = [[ATSPI_SHOWING, 0], 1, {}, 1, [], 1, [], 1, False]
             query = rule, 1, 0, False  # In order, however many, and only the children.
-            return await self.bus.call(handle, "Collection.GetMatches", "(aiia{ss}iaiiasib)uib", *query) or []
-        if node.size > MANY_CHILDREN and node.role in ("table", "tree table", "tree", "list"):
-            return await self.cells_in_view(handle, node.extents)
-        return (node.size and await self.bus.call(handle, "Accessible.GetChildren")) or []
+            found = await self.bus.call(handle, "Collection.GetMatches", "(aiia{ss}iaiiasib)uib", *query) or []
+        elif node.role in LISTS:
+            found = await self.cells_in_view(handle, node.extents)
+        else:
+            found = await self.bus.children(handle)
+        element.unseen = 0 if element.role == "sheet" else node.size - len(found)
+        return list(found)
 
     async def cells_in_view(self, table: Handle, view: Box) -> list[Handle]:
         """Find the cells of a huge table that show and are not empty: probe a row, a column, and where they cross."""
@@ -3015,101 +3237,243 @@ class AtspiWalk:
         boxes = [Box(*extents) for extents in found if extents]
         xs = {left, *(max(left, box.x + 4) for box in boxes)}
         ys = {view.y + 4, *(max(view.y, box.y) + 4 for box in boxes)}
-        cells = await self.cells_at(table, product(xs, ys))
-        lengths = await together(*(self.bus.get(cell, "Text.CharacterCount") for cell in cells))
-        return [cell for cell, length in zip(cells, lengths) if length != 0]
+        return await self.filled(await self.cells_at(table, product(xs, ys)))
 
     async def cells_at(self, table: Handle, points: Iterable[Point]) -> list[Handle]:
         """Ask a table what it has at some points."""
         probes = (self.bus.call(table, "Component.GetAccessibleAtPoint", "iiu", *point, 0) for point in points)
         return list({(cell[0], cell[1]) for cell in await together(*probes) if cell and cell[1] != table[1]})
 
-    async def read_text(self, element: Element) -> None:
-        """Read a field's content, unless it is a password, and the description of a button that has only an icon."""
+    async def filled(self, cells: list[Handle]) -> list[Handle]:
+        """Leave out the cells that are empty."""
+        lengths = await together(*(self.bus.get(cell, "Text.CharacterCount") for cell in cells))
+        return [cell for cell, length in zip(cells, lengths) if length != 0]
+
+    async def used_cells(self, sheet: Handle, in_view: list[Handle]) -> list[Handle]:
+        """Find the cells of a sheet that hold something, from its top until a band of rows is empty."""
+        band, columns = 20, 26
+        used: list[Handle] = []
+        for top in range(0, SEARCHED_ROWS, band):
+            places = list(product(range(top, top + band), range(columns)))
+            cells = await together(*(self.bus.call(sheet, "Table.GetAccessibleAt", "ii", *place) for place in places))
+            filled = await self.filled([cell for cell in cells if cell])
+            if not filled:
+                break
+            used += filled
+            columns = 2 + max(column for (_, column), cell in zip(places, cells) if cell in filled)
+        return used or in_view
+
+    async def read_text(self, element: Element, node: Basics) -> None:
+        """Read what a node holds, unless that is a password, and look further for a control's name if it has none."""
+        handle = element.handle
         if element.role in ("entry", "password text"):
-            if await self.bus.call(element.handle, "Accessible.GetRole") == ATSPI_PASSWORD_ROLE:
+            if await self.bus.call(handle, "Accessible.GetRole") == ATSPI_PASSWORD_ROLE:
                 element.role = "password"
             else:
-                element.value = await self.text_of(element.handle)
-        elif element.role in ("paragraph", "table cell"):
-            text = await self.text_of(element.handle)
-            if text.strip("\ufffc") not in ("", element.name):  # U+FFFC stands for a child.
-                element.value = text
-        elif element.is_pressable() and not element.name:
-            element.name = await self.bus.get(element.handle, "Accessible.Description") or ""
+                element.value = await self.text_of(handle)
+        elif node.role in PROSE:
+            text = (await self.text_of(handle)).replace("\ufffc", "").strip()  # U+FFFC stands for a child.
+            element.value = "" if text == element.name != "" and element.role != "sheet cell" else text
+        elif element.role in ("slider", "progress bar"):
+            element.value = f"{await self.bus.get(handle, 'Value.CurrentValue') or 0:g}"
+        elif element.role == "combo box":
+            element.value = await self.chosen_option(handle) or element.name
+            element.name = "" if element.name == element.value else element.name  # Most toolkits name it so.
+        if not element.name and element.role in SETTABLE and node.role not in PROSE:
+            element.name = await self.label_of(handle)
+        elif not element.name and element.is_pressable():
+            element.name = await self.bus.get(handle, "Accessible.Description") or ""
 
     async def text_of(self, handle: Handle) -> str:
         """Read a node's text. GTK 4 gives none unless it is told the length."""
         length = await self.bus.get(handle, "Text.CharacterCount")
         return (length and await self.bus.call(handle, "Text.GetText", "ii", 0, min(length, LONGEST_VALUE))) or ""
 
+    async def label_of(self, handle: Handle) -> str:
+        """Read the label that a control says is its own."""
+        for kind, targets in await self.bus.call(handle, "Accessible.GetRelationSet") or []:
+            if kind == ATSPI_LABELLED_BY and targets:
+                return str(await self.bus.get(targets[0], "Accessible.Name") or "")
+        return ""
+
+    async def chosen_option(self, combo: Handle) -> str:
+        """Name a drop-down's option. A browser's is known only to the list within it."""
+        holders = await self.bus.children(combo) if self.quirks.is_browser else [combo]
+        for holder in holders[:1]:
+            if option := await self.bus.call(holder, "Selection.GetSelectedChild", "i", 0):
+                return str(await self.bus.get(option, "Accessible.Name") or "")
+        return ""
+
 
 class Atspi:
     """The `Tree` of Linux."""
+
+    advice = (
+        "Qt needs QT_LINUX_ACCESSIBILITY_ALWAYS_ON=1 at its start, and Chromium and Electron ACCESSIBILITY_ENABLED=1. "
+        "What the agent starts has both. Tk has no tree at all."
+    )
 
     def __init__(self) -> None:
         import asyncio
 
         self.runner = asyncio.Runner()
         self.bus = AtspiBus()
+        self.quirks: dict[str, Quirks] = {}  # By application.
 
-    def run(self, work: Awaitable[T], seconds: float) -> T:
-        """Do some work on the bus, or raise TimeoutError."""
+    def run(self, work: Awaitable[T], seconds: float = READ_SECONDS) -> T:
+        """Do some work on the bus. Raise TimeoutError, or ConnectionError if there is no bus or no application."""
         import asyncio
 
-        return self.runner.run(asyncio.wait_for(work, seconds))
-
-    def read(self, window: Window, root: Element) -> bool:
-        """Fill `root` with what shows in a window. With no bus there is no tree, which is no error."""
         from dbus_fast import InvalidAddressError
 
         try:
-            self.run(self.read_window(window, root), READ_SECONDS)
+            return self.runner.run(asyncio.wait_for(work, seconds))
+        except (FileNotFoundError, EOFError, InvalidAddressError) as error:
+            raise ConnectionError(error) from None
+
+    def read(self, window: Window, root: Element, *, whole: bool) -> bool:
+        """Fill `root`. With no bus there is no tree, which is no error."""
+        try:
+            self.run(self.read_window(window, root, whole=whole), 3 * READ_SECONDS if whole else READ_SECONDS)
         except TimeoutError:
             return False
-        except (ConnectionError, FileNotFoundError, EOFError, InvalidAddressError):
+        except ConnectionError:
             pass
         return True
 
-    async def read_window(self, window: Window, root: Element) -> None:
-        """Read the frame that fits the window best, and the pop-up menus of its application."""
+    async def read_window(self, window: Window, root: Element, *, whole: bool) -> None:
+        """Read a window. At the first reading of a browser, wait a while for its page."""
+        import asyncio
+
         application = await self.bus.application(window.pid)
         if not application:
             return
-        handles = await self.bus.call(application, "Accessible.GetChildren") or []
-        tops = [(handle, await self.bus.basics(handle)) for handle in handles]
-        popups = [handle for handle, top in tops if top.role in ("window", "popup menu", "menu") and not top.name]
-        frames = [(handle, top) for handle, top in tops if handle not in popups and is_frame_of(window, top)]
+        is_new = application[0] not in self.quirks
+        if is_new:
+            toolkit = await self.bus.get(application, "Application.ToolkitName")
+            self.quirks[application[0]] = quirks_of(
+                toolkit, await self.bus.get(application, "Application.Version") or ""
+            )
+        await self.read_frame(application, window, root, whole=whole)
+        deadline = time.monotonic() + READ_SECONDS * 2 / 3
+        while is_new and self.quirks[application[0]].is_browser and time.monotonic() < deadline:
+            if any(element.role == "document web" and element.children for element in root.walk()):
+                return
+            await self.bus.call(application, "Accessible.GetAttributes")  # By this Chromium knows a reader.
+            await asyncio.sleep(0.1)
+            fresh = replace(root, children=[])
+            await self.read_frame(application, window, fresh, whole=whole)
+            root.children = fresh.children
+
+    async def read_frame(self, application: Handle, window: Window, root: Element, *, whole: bool) -> None:
+        """Read the frame that fits the window best, and the pop-up menus of its application."""
+        quirks = self.quirks[application[0]]
+        handles = await self.bus.children(application)
+        tops = dict(
+            zip(
+                handles,
+                await together(*(self.bus.basics(handle, from_window=quirks.counts_from_window) for handle in handles)),
+            )
+        )
+        popups = [
+            handle for handle, top in tops.items() if top.role in ("window", "popup menu", "menu") and not top.name
+        ]
+        frames = [handle for handle, top in tops.items() if handle not in popups and is_frame_of(window, top)]
         if not frames:
             return
-        handle, frame = min(
-            frames, key=lambda pair: (pair[1].name != window.title, abs(pair[1].extents.x - window.box.x))
+        handle = min(
+            frames, key=lambda frame: (tops[frame].name != window.title, abs(tops[frame].extents.x - window.box.x))
         )
-        scale = max(1, round(window.box.width / max(1, frame.extents.width)))  # Toolkits report logical pixels.
-        toolkit = await self.bus.get(application, "Application.ToolkitName")
-        origin = (0, 0)
-        if toolkit == "GTK":  # GTK 4 counts from its window, less a border that it draws itself.
-            border = (window.box.width - frame.extents.width * scale) // 2
-            origin = (window.box.x + border, window.box.y + border)
-        walk = AtspiWalk(self.bus, toolkit, origin)
-        await together(*(walk.read(top, root, scale) for top in [handle, *popups]))
+        extents = tops[handle].extents
+        scale = max(1, round(window.box.width / max(1, extents.width)))  # Toolkits report logical pixels.
+        origin = gtk4_origin(window.box, extents, scale) if quirks.counts_from_window else (0, 0)
+        walk = AtspiWalk(self.bus, quirks, origin, whole=whole)
+        await together(*(walk.read(top, Place(root, scale)) for top in [handle, *popups]))
+
+    def switch_on(self, window: Window) -> bool:
+        """Switch accessibility on. The setting lasts, so a file tells the next run of it, should we be killed."""
+        import psutil
+
+        SWITCHED_ON.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            if self.run(self.bus.set_enabled(is_on=True)):
+                return False
+        except OSError:
+            return False
+        SWITCHED_ON.write_text(str(os.getpid()))
+        at_exit.callback(self.switch_off)
+        console.say("Switched the desktop's accessibility setting on, until this run ends.", "quiet")
+        with suppress(psutil.Error):  # Only a program that has a bridge to the bus can take notice.
+            if sys.platform == "linux":
+                return any(re.search("atk|Qt", part.path) for part in psutil.Process(window.pid).memory_maps())
+        return True
+
+    def switch_off(self) -> None:
+        """Put the setting back. With no bus to do it on, that is left to a later run."""
+        with suppress(OSError):
+            self.run(self.bus.set_enabled(is_on=False))
+            SWITCHED_ON.unlink()
+
+    def can_freeze(self, element: Element) -> bool:
+        """Tell whether a control's toolkit runs actions so that a dialog would deadlock it."""
+        return self.quirks[element.handle[0]].actions_freeze
 
     def press(self, element: Element) -> bool:
         """Do a control's first action."""
-        return self.operate(element, "Action.DoAction", "i", 0)
+        return self.operate(element.handle, "Action.DoAction", "i", 0)
 
     def set_text(self, element: Element, text: str) -> bool:
-        """Replace a field's text."""
-        return self.operate(element, "EditableText.SetTextContents", "s", text)
+        """Replace a field's text, or a slider's value."""
+        from dbus_fast import Variant
 
-    def operate(self, element: Element, method: str, signature: str, argument: object) -> bool:
+        if element.role == "slider":
+            value = "org.a11y.atspi.Value", "CurrentValue", Variant("d", float(text))
+            self.run(self.bus.send(element.handle, f"{DBUS}.Properties.Set", "ssv", *value))
+            return True
+        if self.quirks[element.handle[0]].ignores_set_text:
+            return False
+        return self.operate(element.handle, "EditableText.SetTextContents", "s", text)
+
+    def choose(self, element: Element, is_wanted: Callable[[str], bool]) -> bool:
+        """Pick an option from the list that a closed drop-down has within it, if it has one."""
+
+        async def options() -> list[tuple[Handle, str]]:
+            lists = await self.bus.children(element.handle)
+            handles = await self.bus.children(lists[0]) if lists else []
+            return list(zip(handles, await together(*(self.bus.get(one, "Accessible.Name") for one in handles))))
+
+        for index, (option, name) in enumerate(self.run(options())):
+            if is_wanted(name or ""):
+                if self.quirks[option[0]].is_browser:
+                    return self.operate(option, "Action.DoAction", "i", 0)
+                return self.operate(element.handle, "Selection.SelectChild", "i", index)
+        return False
+
+    def focus(self, element: Element) -> bool:
+        """Give a control the focus."""
+        return self.operate(element.handle, "Component.GrabFocus")
+
+    def reveal(self, element: Element) -> bool:
+        """Scroll an element into view. A row that cannot be told to is scrolled to when it takes the focus."""
+        anywhere = 6
+        return self.operate(element.handle, "Component.ScrollTo", "u", anywhere) or self.focus(element)
+
+    def cell(self, sheet: Element, row: int, column: int) -> Element | None:
+        """Fetch a cell, with its text. It gets no place of its own, since it may be off screen."""
+        handle = self.run(self.bus.call(sheet.handle, "Table.GetAccessibleAt", "ii", row, column))
+        if not handle:
+            return None
+        text = self.run(AtspiWalk(self.bus, Quirks(), (0, 0), whole=False).text_of(handle))
+        states = ["selected"] if self.run(self.bus.states(handle)) & ATSPI_SELECTED else []
+        return Element("sheet cell", cell_address(row, column), sheet.box, tuple(handle), states, value=text)
+
+    def operate(self, handle: Handle, method: str, signature: str = "", *arguments: object) -> bool:
         """Make a request that acts. One that opens a dialog may get no answer, and blocks the line that it came on."""
         try:
-            return bool(self.run(self.bus.call(element.handle, method, signature, argument), 0.3))
-        except (TimeoutError, EOFError, OSError):
+            return bool(self.run(self.bus.call(handle, method, signature, *arguments), 0.3))
+        except OSError:
+            self.bus.hang_up(handle[0])
             return True
-        finally:
-            self.bus.hang_up(element.handle[0])
 
 
 def is_frame_of(window: Window, top: Basics) -> bool:
@@ -3117,9 +3481,22 @@ def is_frame_of(window: Window, top: Basics) -> bool:
     return bool(top.role) and (window.title.startswith(top.name) or top.name.startswith(window.title))
 
 
+def gtk4_origin(window: Box, frame: Box, scale: int) -> Point:
+    """Find what GTK 4 counts from. Older ones leave out a border that they draw, and newer ones subtract it twice."""
+    border = (window.width - frame.width * scale) // 2
+    return window.x + border - 2 * frame.x * scale, window.y + border - 2 * frame.y * scale
+
+
+def restore_accessibility() -> None:
+    """Put the desktop's setting back, if a run that switched it on was killed."""
+    if SWITCHED_ON.exists() and not is_running(int(SWITCHED_ON.read_text() or 0), SWITCHED_ON.stat().st_mtime + 2):
+        Atspi().switch_off()
+
+
 # ── Linux: X11 ──
 
 X_KEYSYMS = {"enter": "Return", "backspace": "BackSpace", "pageup": "Prior", "pagedown": "Next", "space": "space"}
+SMALLEST_POPUP = 10  # Toolkits keep tiny windows, off the screen, to hold a grab.
 X_BUTTONS = {"left": 1, "right": 3, "up": 4, "down": 5}
 
 
@@ -3139,11 +3516,7 @@ def xclip(kind: str, data: bytes | None = None) -> bytes:
 class X11:
     """The `Platform` of Linux: windows from the X server, and input through xdotool."""
 
-    shortcuts = Shortcuts(
-        select_all=("ctrl+a",),
-        select_line=("end", "shift+home"),
-        risky=r".*\+(enter|delete|f4)|.*ctrl.*\+[wq]|alt\+ctrl.*|.*super.*",
-    )
+    shortcuts = PC_SHORTCUTS
 
     def __init__(self) -> None:
         from Xlib.display import Display
@@ -3182,12 +3555,13 @@ class X11:
         corner = self.root.translate_coords(window, 0, 0)
         states = self.property(window, "_NET_WM_STATE")
         title = self.property(window, "_NET_WM_NAME") or self.property(window, "WM_NAME")
+        left, right, top, bottom = self.property(window, "_GTK_FRAME_EXTENTS") or (0, 0, 0, 0)  # Its own shadow.
         return Window(
             id=number,
             pid=self.pid_of(number),
             program=(window.get_wm_class() or ["?"])[-1].lower(),
             title=bytes(title).decode(errors="replace"),
-            box=Box(corner.x, corner.y, size.width, size.height),
+            box=Box(corner.x + left, corner.y + top, size.width - left - right, size.height - top - bottom),
             focused=focused,
             hidden=self.display.get_atom("_NET_WM_STATE_HIDDEN") in states,
             modal=self.display.get_atom("_NET_WM_STATE_MODAL") in states,
@@ -3210,9 +3584,27 @@ class X11:
         """List the whole screen, and then each monitor."""
         return self.camera.screens()
 
-    def capture(self, box: Box) -> "Pixels":
-        """Photograph a part of the screen."""
-        return self.camera.capture(box)
+    def popups(self, window: Window) -> list[Window]:
+        """List a program's windows that show and bypass the window manager, other than tooltips."""
+        from Xlib import X
+        from Xlib.error import XError
+
+        tooltip = self.display.get_atom("_NET_WM_WINDOW_TYPE_TOOLTIP")
+        client_bits = ~self.display.display.info.resource_id_mask  # All the ids of one connection share these.
+        popups = []
+        for child in self.root.query_tree().children:
+            if (child.id ^ window.id) & client_bits:
+                continue
+            with suppress(XError):  # It has just closed.
+                attributes = child.get_attributes()
+                is_open = attributes.override_redirect and attributes.map_state == X.IsViewable
+                if is_open and tooltip not in self.property(child, "_NET_WM_WINDOW_TYPE"):
+                    popups.append(self.describe(child.id, focused=False))
+        return [popup for popup in popups if min(popup.box.width, popup.box.height) > SMALLEST_POPUP]
+
+    def capture(self, window: Window) -> "Pixels":
+        """Photograph a window's part of the screen."""
+        return self.camera.capture(window.box)
 
     def pid_at(self, point: Point) -> int:
         """Tell whose window a click at this point would reach."""
@@ -3225,6 +3617,10 @@ class X11:
         """Tell where the pointer is."""
         where = self.root.query_pointer()
         return where.root_x, where.root_y
+
+    def move(self, point: Point) -> None:
+        """Move the pointer."""
+        run_program("xdotool", "mousemove", *point)
 
     def click(self, point: Point, button: str, times: int) -> None:
         """Click at a point. Notches that come faster than frames can leave a GTK 4 list laid out wrongly, or blank."""
@@ -3242,12 +3638,12 @@ class X11:
     def key(self, chord: str) -> None:
         """Press keys together. A character goes by its code, since xdotool has no name for most."""
         names = [hex(ord(key)) if len(key) == 1 else X_KEYSYMS.get(key, key.title()) for key in keys_of(chord)]
-        run_program("xdotool", "key", "--delay", 0, "+".join(names))
+        run_program("xdotool", "key", "--clearmodifiers", "--delay", 0, "+".join(names))
 
     def write(self, text: str, afterwards: ExitStack) -> None:
         """Type text. xdotool garbles all but ASCII, so the rest is pasted, and the clipboard put back afterwards."""
         if text.isascii() and text.isprintable():
-            run_program("xdotool", "type", "--delay", 0, "--file", "-", input=text.encode())
+            run_program("xdotool", "type", "--clearmodifiers", "--delay", 0, "--file", "-", input=text.encode())
             return
         offered = xclip("TARGETS").decode().split()
         kind = next((kind for kind in ("image/png", "text/uri-list") if kind in offered), "UTF8_STRING")
@@ -3259,10 +3655,17 @@ class X11:
 
 # ── The choice ──
 
+TOOLKIT_VARIABLES = {"QT_LINUX_ACCESSIBILITY_ALWAYS_ON": "1", "ACCESSIBILITY_ENABLED": "1", "GNOME_ACCESSIBILITY": "1"}
+
 
 def has_desktop() -> bool:
     """Tell whether this is a desktop that we can drive. Under Wayland, X calls would silently do nothing."""
     return sys.platform == "linux" and bool(os.getenv("DISPLAY")) and not os.getenv("WAYLAND_DISPLAY")
+
+
+def program_variables() -> dict[str, str]:
+    """Give the variables with which a program that we start can be read and operated."""
+    return TOOLKIT_VARIABLES if sys.platform == "linux" else {}
 
 
 @uninterrupted()
@@ -3277,6 +3680,7 @@ def open_platform() -> Platform:
 # 6 Desktop tools
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
 
+SURE = 0.9  # How sure OCR must be of a lone character.
 LEAST_CONFIDENCE = 0.7  # Below this, OCR is unsure and a model's step is sensitive.
 
 
@@ -3284,32 +3688,38 @@ class WindowClosedError(ToolError):
     """The window that was being worked on has gone."""
 
 
+def changes(state: Callable[[], object], before: object, seconds: float) -> bool:
+    """Wait for a state to differ from how it was, and tell whether it came to."""
+    return poll(lambda: state() != before, seconds)
+
+
 def settle(state: Callable[[], object], quiet: float = 0.15) -> None:
     """Wait until a state has held for `quiet` seconds, or for 2 s if it never does."""
-
-    def holds() -> bool:
-        last = state()
-        return not poll(lambda: state() != last, quiet)
-
-    poll(holds, 2)
+    poll(lambda: not changes(state, state(), quiet), 2)
 
 
 # ── From a tree to a map ──
 
 ROW_WIDTH = 200
+NAMED_BY_LABEL = (*FIELDS, "combo box", "slider")
 ALIGNED = 10  # Left edges nearer than this many pixels are in one column.
 
 
-def tidy(parent: Element, viewport: Box | None = None) -> Counter[tuple[str, str]]:
+def tidy(parent: Element, viewport: Box | None = None, *, whole: bool = False) -> Counter[tuple[str, str]]:
     """Make a tree fit to be a map. Return how often each role and name occurs in it."""
-    if parent.role == "scroll pane":
+    if parent.role in SCROLLING:
         viewport = parent.box
     elif parent.is_pressable():  # Its menu may hang outside the pane.
         viewport = None
-    parent.children = sorted(child for child in parent.children if is_worth_keeping(child, parent, viewport))
-    name_fields(parent.children)
+    for child in parent.children:
+        if viewport and not viewport.overlaps(child.box) and "off screen" not in child.states:
+            child.states.append("off screen")
+    kept = [child for child in parent.children if whole or "off screen" not in child.states]
+    parent.unseen += len(parent.children) - len(kept)
+    parent.children = sorted(child for child in kept if not repeats_name(child, parent))
+    name_fields(parent)
 
-    counts = {child: tidy(child, viewport) for child in parent.children}
+    counts = {child: tidy(child, viewport, whole=whole) for child in parent.children}
     total = Counter([(parent.role, parent.name)])
     for within in counts.values():
         total.update(within)
@@ -3321,20 +3731,25 @@ def tidy(parent: Element, viewport: Box | None = None) -> Counter[tuple[str, str
     return total
 
 
-def is_worth_keeping(child: Element, parent: Element, viewport: Box | None) -> bool:
-    """Tell whether a child is neither scrolled away, nor a label that repeats its parent's name."""
-    if viewport and not viewport.overlaps(child.box):
-        return False
-    return child.role != "label" or child.name not in (parent.name, parent.name.replace("_", ""))
+def repeats_name(child: Element, parent: Element) -> bool:
+    """Tell whether a child is only a label, or a box of labels, that says again what its parent does."""
+    said = (parent.name, parent.name.replace("_", ""), parent.value)
+    if child.children:
+        return parent.is_pressable() and not child.is_listed() and all(repeats_name(c, parent) for c in child.children)
+    return child.role in ("label", "static") and child.name in said
 
 
-def name_fields(siblings: list[Element]) -> None:
+def name_fields(parent: Element) -> None:
     """Name each unnamed field after the label before it. One found by sight must be beside or under that label."""
-    for label, element in pairwise(siblings):
-        if element.name or not element.is_field() or label.role not in ("label", "text"):
+    for label, element in pairwise(parent.children):
+        if element.name or element.role not in NAMED_BY_LABEL or label.role not in ("label", "text"):
             continue
         if element.handle or element.box.is_on_line_of(label.box) or abs(element.box.x - label.box.x) < ALIGNED:
             element.name = label.name
+    if parent.name and parent.role in ("panel", "combo box"):  # Its name is meant for the one field within it.
+        within = [element for element in parent.descendants() if element.is_field()]
+        if len(within) == 1 and not within[0].name:
+            within[0].name = parent.name
 
 
 def row_of(twin: Element, holder: Element, siblings: list[Element]) -> str:
@@ -3362,28 +3777,24 @@ def element_at(elements: Iterable[Element], point: Point) -> Element | None:
 
 # ── Sight ──
 
-CONTROL_WIDTHS, CONTROL_HEIGHTS = range(15, 900), range(15, 150)
-FIELD_SHAPE = 5  # An empty outline this many times wider than it is high is a field.
-TESSERACT_WORD = r"(?m)\t(\d+)\t(\d+)\t(\d+)\t(\d+)\t([\d.]+)\t\|?([^\s|]+)\|?$"
+OCR_PACKAGES = ["rapidocr>=3.10", "onnxruntime>=1.20"]
+OCR_SETTINGS = {
+    "Global.log_level": "critical",
+    "Det.limit_side_len": 32,  # By default a small picture is enlarged, at five times the cost.
+    "Rec.rec_img_shape": [3, 48, 48],  # By default each word is padded to 320 pixels.
+    "Rec.rec_batch_num": 1,
+}
+CONTROL_WIDTHS = range(15, 900)
+CONTROL_HEIGHTS = range(15, 150)
+FIELD_SHAPE = 4  # An outline this many times wider than it is high may be a field.
+INK = 40  # A pixel that differs this much from its background is drawn on it.
+LARGEST_SEARCHED = 1600 * 1000  # Pixels. A larger window is shrunk, to find where its text is.
+IDEOGRAPHS = re.compile("[\u2e80-\u9fff]")
 
 
-@lru_cache(maxsize=4)
-def phrases_in(image: bytes, options: str) -> list[Element]:
-    """Read the text of an image that was enlarged twofold. Words that stand close together make one phrase."""
-    env = os.environ | {"OMP_THREAD_LIMIT": "1"}
-    table = run_program("tesseract", "-", "-", *options.split(), "tsv", input=image, env=env).decode()
-    phrases = [("", Box(0, 0, 0, 0), 0.0)]
-    for *sides, confidence, word in re.findall(TESSERACT_WORD, table):
-        box, sure = Box(*(int(side) // 2 for side in sides)), float(confidence) / 100
-        text, first, least = phrases[-1]
-        is_icon = not text[2:] and word.isascii() and (least < 0.9 or not text.isalnum())  # noqa: PLR2004
-        if text and not is_icon and first.overlaps(box.moved(-max(box.height, 8), 0)):
-            space = " " if text[-1].isascii() or word[0].isascii() else ""
-            box = first._replace(width=box.x + box.width - first.x, height=max(first.height, box.height))
-            phrases[-1] = (text + space + word, box, min(sure, least))
-        else:
-            phrases.append((word, box, sure))
-    return [Element("text", text, box, None, ["unsure"] * (sure < LEAST_CONFIDENCE)) for text, box, sure in phrases[1:]]
+def crop(pixels: "Pixels", box: Box) -> "Pixels":
+    """Cut a box out of a picture."""
+    return pixels[max(0, box.y) : max(0, box.y + box.height), max(0, box.x) : max(0, box.x + box.width)]
 
 
 def ink_of(grey: "Pixels") -> "Pixels":
@@ -3398,14 +3809,19 @@ def ink_of(grey: "Pixels") -> "Pixels":
     return ink
 
 
-def texts_in(ink: "Pixels") -> list[Element]:
-    """Read twice. As scattered text, lone characters get lost; as one block, much else does."""
-    import cv2
-
-    image = cv2.imencode(".bmp", cv2.resize(cv2.bitwise_not(ink), None, fx=2, fy=2))[1].tobytes()
-    texts, block = threads.map(partial(phrases_in, image), ["--psm 11 -l eng+chi_sim", "--psm 6 -l eng"])
-    lone = [text for text in block if text.name.isalnum() and not text.states]
-    return texts + [text for text in lone if not element_at(texts, text.box.centre)]
+def inked_runs(ink: "Pixels", line: Box) -> list[Box]:
+    """Split a line where its ink has a gap wider than a space, as between the names on a menu bar."""
+    line = line._replace(x=max(0, line.x), y=max(0, line.y))
+    inked = crop(ink, line) > INK
+    columns = inked.sum(axis=0).nonzero()[0].tolist()
+    widest_space = max(8, int(inked.any(axis=1).sum() * 0.9))
+    runs: list[list[int]] = []
+    for column in columns:
+        if runs and column - runs[-1][1] <= widest_space:
+            runs[-1][1] = column
+        else:
+            runs.append([column, column])
+    return [Box(line.x + first, line.y, last - first + 1, line.height).grown(3, 0) for first, last in runs]
 
 
 def outlines_in(grey: "Pixels") -> list[Box]:
@@ -3420,28 +3836,151 @@ def outlines_in(grey: "Pixels") -> list[Box]:
     return [boxes[index] for index in cv2.dnn.NMSBoxes(boxes, [box.area for box in boxes], 0, 0.4)]
 
 
-def crop(pixels: "Pixels", box: Box) -> "Pixels":
-    """Cut a box out of a picture."""
-    return pixels[max(0, box.y) : max(0, box.y + box.height), max(0, box.x) : max(0, box.x + box.width)]
+class Ocr:
+    """Reads text from pixels. What it has read once it knows by its digest, since most of a window stays the same."""
+
+    def __init__(self, gate: Gate) -> None:
+        self.gate = gate
+        self.lines: dict[str, list[Box]] = {}  # Of the last picture.
+        self.words: dict[str, tuple[str, float]] = {}
+
+    @cached_property
+    def engine(self) -> Callable[..., Any]:
+        """rapidocr, which is installed at its first use."""
+
+        def confirm(question: str) -> None:
+            self.gate.approve(Action("install OCR, about 120 MB", preview=question))
+
+        provide(OCR_PACKAGES, confirm, is_extra=True)
+        with uninterrupted():
+            from rapidocr import RapidOCR
+
+            return RapidOCR(params=OCR_SETTINGS)
+
+    def find_lines(self, pixels: "Pixels") -> list[Box]:
+        """Find where a picture has text."""
+        import cv2
+
+        key = digest(pixels.tobytes())
+        if key not in self.lines:
+            scale = min(1, math.sqrt(LARGEST_SEARCHED / pixels[..., 0].size))
+            smaller = cv2.resize(pixels, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
+            found = self.engine(smaller, use_det=True, use_cls=False, use_rec=False).boxes
+            corners = [] if found is None else found / scale
+            self.lines = {key: [Box(*cv2.boundingRect(points.astype("float32"))) for points in corners]}
+        return self.lines[key]
+
+    def read(self, pixels: "Pixels") -> tuple[str, float]:
+        """Read one line, and say how sure that is."""
+        key = digest(pixels.tobytes())
+        if key not in self.words:
+            found = self.engine(pixels.copy(), use_det=False, use_cls=False, use_rec=True)
+            self.words[key] = (found.txts[0].strip(), found.scores[0]) if found.txts else ("", 0)
+        return self.words[key]
 
 
-@uninterrupted()
-def elements_in(pixels: "Pixels") -> list[Element]:
-    """Find text by OCR, and other controls by their outlines, in the picture's own coordinates."""
+def texts_in(pixels: "Pixels", ink: "Pixels", outlines: list[Box], ocr: Ocr) -> list[Element]:
+    """Read a picture's text. Lone characters, as on a keypad, are often not found as lines, but are in outlines."""
+    places = [run for line in ocr.find_lines(pixels) for run in inked_runs(ink, line)]
+    readings = {place: ocr.read(crop(pixels, place)) for place in places}
+    for outline in sorted(outlines, key=lambda box: -box.area):
+        if not any(map(outline.overlaps, readings)) and (place := lone_mark(ink, outline)):
+            readings[place] = ocr.read(crop(pixels, place))
+    # Icons read as ideographs such as 口. One alone is believed only beside real words of that script.
+    is_ideographic = any(len(IDEOGRAPHS.findall(text)) > 1 and sure > SURE for text, sure in readings.values())
+    texts = []
+    for place, (text, sure) in readings.items():
+        is_icon = len(text) == 1 and (sure < SURE or not (text.isascii() or is_ideographic))
+        if text and not is_icon and sure > LEAST_CONFIDENCE / 2:
+            texts.append(Element("text", text, place, states=["unsure"] if sure < LEAST_CONFIDENCE else []))
+    return texts
+
+
+def lone_mark(ink: "Pixels", outline: Box) -> Box | None:
+    """Find what is drawn in the middle of an outline, if it is small enough to be a character or two."""
     import cv2
+
+    inside = outline.grown(-5, -5)
+    mark = Box(*cv2.boundingRect((crop(ink, inside) > INK).astype("uint8"))) if min(inside[2:]) > 0 else inside
+    if not (0 < mark.width < inside.width * 0.6 and 0 < mark.height < inside.height * 0.9):
+        return None
+    return mark.moved(inside.x, inside.y).grown(4, 4)
+
+
+def outlined_element(outline: Box, texts: list[Element], ink: "Pixels") -> Element | None:
+    """Tell what an outline is: a field, an icon's box, or nothing beyond the text in it."""
+    within = sorted(text for text in texts if outline.overlaps(text.box))
+    if outline.width <= FIELD_SHAPE * outline.height:
+        is_icon = all("unsure" in text.states or len(text.name) == 1 for text in within)  # Icons can read as such.
+        return Element("box", "", outline, shape=digest((crop(ink, outline) > INK).tobytes())) if is_icon else None
+    if not within:
+        return Element("entry", "", outline)
+    # A button's text is in its middle, and a field's is at its left, with the field's label outside.
+    text = reduce(Box.around, (part.box for part in within))
+    left, right = text.x - outline.x, outline.x + outline.width - text.x - text.width
+    is_at_left = abs(left) < outline.height / 2 < right
+    is_one_line = outline.height < 2.5 * within[0].box.height
+    return (
+        Element("entry", "", outline, value=" ".join(text.name for text in within))
+        if is_at_left and is_one_line
+        else None
+    )
+
+
+def elements_in(pixels: "Pixels", ocr: Ocr) -> list[Element]:
+    """Find text by OCR, and other controls by their outlines, in the picture's own coordinates."""
+    with uninterrupted():
+        import cv2
 
     grey = cv2.cvtColor(pixels, cv2.COLOR_BGR2GRAY)
     ink = ink_of(grey)
-    texts = texts_in(ink)
-    outlined = []
-    for box in outlines_in(grey):
-        role = "entry" if box.width > FIELD_SHAPE * box.height else "box"
-        within = [text for text in texts if box.overlaps(text.box)]
-        # Text stands for its outline. But icons read as unsure text, so under that a box stays.
-        if all(role == "box" and "unsure" in text.states for text in within):
-            shape = digest((crop(ink, box) // 64 > 0).tobytes()) if role == "box" else ""
-            outlined.append(Element(role, "", box, shape=shape))
-    return texts + outlined
+    outlines = outlines_in(grey)
+    texts = texts_in(pixels, ink, outlines, ocr)
+    return texts + [element for outline in outlines if (element := outlined_element(outline, texts, ink))]
+
+
+# ── Templates ──
+
+TEMPLATE_MARGIN = (12, 2)  # With this much beside it, "Save" is not found in "Save As".
+TEMPLATE_LIKENESS = 0.9
+TEMPLATE_TOLERANCE = 80  # No pixel may differ by more, or 1001 would pass for 1007.
+
+
+@uninterrupted()
+def template_of(pixels: "Pixels", box: Box) -> str:
+    """Keep the picture of a target, as a grey PNG in base64. Its middle is the target's."""
+    import cv2
+
+    height, width = pixels.shape[:2]
+    across = min(TEMPLATE_MARGIN[0], box.x, width - box.x - box.width)
+    down = min(TEMPLATE_MARGIN[1], box.y, height - box.y - box.height)
+    part = crop(pixels, box.grown(across, down))
+    if not part.size:
+        return ""
+    return base64.b64encode(cv2.imencode(".png", cv2.cvtColor(part, cv2.COLOR_BGR2GRAY))[1].tobytes()).decode()
+
+
+@uninterrupted()
+def places_of(template: str, pixels: "Pixels") -> list[Box]:
+    """Find where a template fits in a picture: nowhere, in one place, or in the best two."""
+    import cv2
+    import numpy
+
+    wanted = cv2.imdecode(numpy.frombuffer(base64.b64decode(template), "uint8"), cv2.IMREAD_GRAYSCALE)
+    grey = cv2.cvtColor(pixels, cv2.COLOR_BGR2GRAY)
+    if wanted is None or wanted.shape[0] > grey.shape[0] or wanted.shape[1] > grey.shape[1] or not numpy.ptp(wanted):
+        return []
+    likeness = cv2.matchTemplate(grey, wanted, cv2.TM_CCOEFF_NORMED)
+    places = []
+    for _ in range(5):
+        _, best, _, (x, y) = cv2.minMaxLoc(likeness)
+        if best < TEMPLATE_LIKENESS:
+            break
+        place = Box(x, y, wanted.shape[1], wanted.shape[0])
+        if cv2.absdiff(crop(grey, place), wanted).max() <= TEMPLATE_TOLERANCE:
+            places.append(place)
+        crop(likeness, Box(x, y, 1, 1).grown(4, 4))[:] = 0
+    return places[:2]
 
 
 # ── Observing ──
@@ -3454,6 +3993,7 @@ class Snapshot:
     window: Window
     elements: tuple[Element, ...] = ()
     complete: bool = True
+    unseen: int = 0  # At least this many elements lie off screen.
 
     def focused(self) -> Element | None:
         """Find the innermost element that has the focus."""
@@ -3467,14 +4007,27 @@ class Snapshot:
         """Tell whether any element's line holds a text, in any case."""
         return any(text.casefold() in str(element).casefold() for element in self.elements)
 
-    def lines(self) -> list[str]:
-        """Give the lines of the map."""
-        return [f"{element.ref} {element}" for element in self.elements if element.is_listed()]
+    def selected(self) -> list[str]:
+        """Name the rows, files or cells that are selected."""
+        chosen = [element for element in self.elements if "selected" in element.states]
+        items = [
+            element for element in chosen if element.role.endswith(("cell", "icon", "list item", "tree item", "row"))
+        ]
+        names = (part.name for item in items for part in item.walk())
+        return list(dict.fromkeys(filter(None, names)))
 
     def facts(self) -> list[str]:
         """Give what replay compares: the map, without its refs or the focus."""
         listed = [element for element in self.elements if element.is_listed()]
         return [str(replace(element, states=[s for s in element.states if s != "focused"])) for element in listed]
+
+
+class Photo(NamedTuple):
+    """The pixels of a window and its pop-ups at one moment."""
+
+    window_id: int
+    area: Box  # What they cover.
+    pixels: "Pixels"
 
 
 class Grants:
@@ -3534,9 +4087,12 @@ class Grants:
 class Observer:
     """Keeps to the window that is being worked on, and takes snapshots and pictures of it."""
 
-    def __init__(self, platform: Platform, grants: Grants) -> None:
+    def __init__(self, platform: Platform, grants: Grants, ocr: Ocr) -> None:
         self.platform = platform
         self.grants = grants
+        self.ocr = ocr
+        self.last_sight: Photo  # What `with_sight` last read.
+        self.treeless: set[int] = set()  # The processes that have been found to have no tree.
         self.window = Window(0, 0, "", "", Box(0, 0, 0, 0))
         self.met: set[int] = set()  # The ids at the last listing, by which a new dialog is known.
         self.refs: dict[object, str] = {}  # By what makes an element the same one.
@@ -3569,82 +4125,120 @@ class Observer:
         self.platform.activate(window)
         if not poll(lambda: self.follow().focused, 2):
             raise ToolError("DENIED: the window did not get the focus. The screen may be locked.")
-        settle(lambda: (self.follow().box, self.pixels().tobytes()))  # It may still be sliding in, or unpainted.
+        settle(lambda: (self.follow().box, self.photo().pixels.tobytes()))  # It may still be sliding in, or unpainted.
 
-    def pixels(self) -> "Pixels":
-        """Photograph the window alone: whatever lies over it is black."""
-        pixels = self.platform.capture(self.window.box)
+    @uninterrupted()
+    def photo(self) -> Photo:
+        """Photograph the window with its pop-ups. Whatever lies over it or beside it is black."""
+        import numpy
+
+        popups = self.platform.popups(self.window)
+        area = reduce(Box.around, (popup.box for popup in popups), self.window.box)
+        pixels = numpy.zeros((area.height, area.width, 3), "uint8")
+        crop(pixels, self.window.box.relative_to(area))[:] = self.platform.capture(self.window)
         for cover in self.window.covers:
-            crop(pixels, cover.relative_to(self.window.box))[:] = 0
-        return pixels
+            crop(pixels, cover.relative_to(area))[:] = 0
+        for popup in popups:
+            crop(pixels, popup.box.relative_to(area))[:] = self.platform.capture(popup)
+        return Photo(self.window.id, area, pixels)
 
-    def uncovered_pixels(self) -> "Pixels":
+    def uncovered_photo(self) -> Photo:
         """Photograph the window, after raising it if it is covered."""
         if self.window.covers:
             self.focus()
-        return self.pixels()
+        return self.photo()
 
-    def read(self) -> Snapshot:
-        """Read the window's tree. A bare frame counts as none."""
+    def read(self, *, whole: bool = False) -> Snapshot:
+        """Read the window's tree. The first time that a program shows none, ask the system for one."""
+        snapshot = self.read_tree(whole=whole)
+        window = snapshot.window
+        if snapshot.elements or window.pid in self.treeless:
+            return snapshot
+        if self.platform.tree.switch_on(window) and poll(lambda: self.read_tree(whole=False).elements, READ_SECONDS):
+            return self.read_tree(whole=whole)
+        self.treeless.add(window.pid)
+        advice = self.platform.tree.advice
+        console.say(f"{window.program} has no accessibility tree, so it is read by sight. {advice}", "quiet")
+        return snapshot
+
+    def read_tree(self, *, whole: bool) -> Snapshot:
+        """Read what shows, or with `whole` also what is scrolled away. A bare frame counts as no tree."""
         if self.follow().hidden:
             self.focus()
         root = Element("window", "", self.window.box)
-        complete = self.platform.tree.read(self.window, root)
+        complete = self.platform.tree.read(self.window, root, whole=whole)
         if not complete and not root.children:
             raise ToolError("UNRESPONSIVE: the application does not answer. Wait, and look again.")
-        is_bare = sum(element.is_listed() for element in root.walk()) <= 1
-        return Snapshot(self.window, () if is_bare else self.index(root), complete)
+        if sum(element.is_listed() for element in root.walk()) <= 1:
+            return Snapshot(self.window, (), complete)
+        elements = self.index(root, whole=whole)
+        return Snapshot(self.window, elements, complete, sum(element.unseen for element in elements))
 
     def with_sight(self, snapshot: Snapshot) -> Snapshot:
         """Add what the pixels show, wherever the tree shows nothing."""
-        pixels = self.uncovered_pixels()
-        box = self.window.box
-        leaves = [element for element in snapshot.elements if not element.children]
-        found = [replace(element, box=element.box.moved(box.x, box.y)) for element in elements_in(pixels)]
+        photo = self.last_sight = self.uncovered_photo()
+        leaves = [element for element in snapshot.elements if not element.children and element.is_listed()]
+        found = elements_in(photo.pixels, self.ocr)
+        for element in found:
+            element.box = element.box.moved(photo.area.x, photo.area.y)
         found = [element for element in found if not element_at(leaves, element.box.centre)]
-        added = self.index(Element("window", "", box, children=found))
-        return Snapshot(self.window, snapshot.elements + added, snapshot.complete)
+        added = self.index(Element("window", "", self.window.box, children=found))
+        # Text at the left of an outline is a field's only if the outline has a label. Else it is a row of a list.
+        added = tuple(element for element in added if element.name or not element.value)
+        return replace(snapshot, window=self.window, elements=snapshot.elements + added)
 
     def observe(self) -> Snapshot:
         """Read the window by its tree, or by sight if it has none."""
         snapshot = self.read()
         return snapshot if snapshot.elements else self.with_sight(snapshot)
 
-    def index(self, root: Element) -> tuple[Element, ...]:
+    def index(self, root: Element, *, whole: bool = False) -> tuple[Element, ...]:
         """Tidy a tree and give out refs. An element keeps its ref only while it keeps its role, name and row."""
-        tidy(root)
+        tidy(root, whole=whole)
         elements = root.descendants()
+        met: Counter[object] = Counter()
         for element in elements:
+            likeness = self.window.id, element.role, element.name, element.row
+            met[likeness] += 1
             x, y = element.box.relative_to(root.box).centre
-            lasts = element.handle and element.role != "table cell"  # Calc makes its cells anew.
-            place = element.handle if lasts else (x // 8, y // 8, element.shape)
-            identity = self.window.id, place, element.role, element.name, element.row
-            element.ref = self.refs.setdefault(identity, f"e{len(self.refs) + 1}")
+            place = element.handle or (x // 8, y // 8, element.shape)
+            if element.role.endswith("cell") or (element.name and not element.handle):  # Their names must do.
+                place = met[likeness]
+            element.ref = self.refs.setdefault((likeness, place), f"e{len(self.refs) + 1}")
         return tuple(elements)
 
-    @uninterrupted()
-    def picture(self, marked: Iterable[Element]) -> str:
-        """Keep a picture of the window, with elements boxed and numbered."""
-        import cv2
-        from PIL import Image
-
-        red, roomy = (0, 0, 255), 24
-        pixels = self.pixels()
-        for element in marked:
-            box = element.box.relative_to(self.window.box)
-            cv2.rectangle(pixels, box, red)
-            left = box.x if box.height >= roomy else box.x + box.width  # Inside the box, or to its right.
-            cv2.putText(pixels, element.ref, (left, box.y + 9), cv2.FONT_HERSHEY_PLAIN, 0.7, red)
-        return keep_picture(Image.fromarray(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)))
-
-    def state(self, *, with_pixels: bool) -> object:
+    def state(self, *, with_pixels: bool = False, with_focus: bool = True) -> object:
         """Sum up how the window is now, to compare with how it was. One that has closed gives None."""
         try:
             snapshot = self.read()
         except WindowClosedError:
             return None
-        lines = [(str(element), element.box) for element in snapshot.elements]
-        return snapshot.window.title, lines, self.pixels().tobytes() if with_pixels or not lines else b""
+        boxes = [element.box for element in snapshot.elements]
+        pixels = self.photo().pixels.tobytes() if with_pixels or not boxes else b""
+        focus = snapshot.focused() if with_focus else None
+        return snapshot.window.title, snapshot.facts(), boxes, pixels, focus and focus.ref
+
+
+@uninterrupted()
+def marked_picture(photo: Photo, marked: Iterable[Element]) -> str:
+    """Keep a picture with elements boxed, and each ref written where it hides the least."""
+    import cv2
+    from PIL import Image
+
+    red, font, size = (0, 0, 255), cv2.FONT_HERSHEY_PLAIN, 0.7
+    pixels = photo.pixels.copy()
+    whole = Box(0, 0, photo.area.width, photo.area.height)
+    for element in marked:
+        box = element.box.relative_to(photo.area)
+        label = Box(box.x, box.y, *cv2.getTextSize(element.ref, font, size, 1)[0]).grown(0, 1)
+        shifts = [(1, 2), (box.width + 1, 1), (0, -label.height), (0, box.height + 2), (-label.width, 1)]
+        spots = [spot for shift in shifts if whole.around(spot := label.moved(*shift)) == whole] or [label]
+        spot = min(
+            spots, key=lambda spot: crop(pixels, spot).std(axis=(0, 1)).sum() // 10 if crop(pixels, spot).size else 0
+        )
+        cv2.rectangle(pixels, box, red)
+        cv2.putText(pixels, element.ref, (spot.x, spot.y + spot.height - 1), font, size, red)
+    return keep_picture(Image.fromarray(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)))
 
 
 # ── Steps and their targets ──
@@ -3656,9 +4250,9 @@ SCALE = 1000  # A point is given from 0 to this, across a picture.
 
 @dataclass
 class Step:
-    """target: a name, or menu path A > B. x, y: 0-1000 across the image. type: replaces the element's text, or types
-    at the focus. key: text like ctrl+s. wait: until text shows (!text: goes). scroll: notches down (negative: up).
-    drag: to a ref, name or x,y."""
+    """target: a name, or menu path A > B. x, y: 0-1000 across the image. type: sets a field, drop-down or cell (B7)
+    to text; with no target, types at the focus. key: text like ctrl+s. wait: until text shows (!text: goes).
+    scroll: notches down (negative: up). drag: to a ref, name or x,y."""
 
     do: Literal["click", "double_click", "right_click", "type", "key", "scroll", "drag", "wait"]
     ref: str = ""
@@ -3670,11 +4264,14 @@ class Step:
     notches: int = 3
     to: str = ""
     was: list[str] = field(default_factory=list)  # Replay's way to name a control: its role, name and row.
+    template: str = ""  # And its picture, if it was found by sight.
 
     def __str__(self) -> str:
         """The step as it was given."""
-        unset = vars(Step(self.do))
+        unset = vars(Step(self.do, was=self.was, template=self.template))
         given = [f"{key}={value!r}" for key, value in vars(self).items() if value != unset[key]]
+        if self.was and self.was[-1]:
+            given.append(f"in row {self.was[-1][:ROW_SHOWN]!r}")
         return " ".join([self.do, *given])
 
     @property
@@ -3688,9 +4285,8 @@ class Step:
 
     def parts(self) -> list["Step"]:
         """Split into steps of one input each: a click for each menu on a path, and a key for `enter`."""
-        if self.enter and self.do == "type":  # Setting a field's text does not give it the focus, but a click does.
-            focusing = [Step("click", self.ref, self.target)] if self.ref or self.target else []
-            return [*focusing, replace(self, enter=False), Step("key", text="enter")]
+        if self.enter and self.do == "type":
+            return [replace(self, enter=False), Step("key", self.ref, self.target, text="enter")]
         return [*(OpenMenu("click", target=menu) for menu in self.path[:-1]), self]
 
     def chord(self) -> str:
@@ -3719,18 +4315,50 @@ def plain_name(name: str) -> str:
     return " ".join((name.rstrip(".…:： ") or name).casefold().split())
 
 
-def candidates(step: Step, snapshot: Snapshot) -> list[Element]:
-    """Pick the elements that a step names exactly. Controls come before labels, and items before their holders."""
-    elements = snapshot.elements
+def names_of(step: Step, elements: Iterable[Element]) -> list[Element]:
+    """Pick the elements that a step names exactly."""
     if step.ref:
         return [element for element in elements if element.ref == step.ref]
     if step.was:
         return [element for element in elements if [element.role, element.name, element.row] == step.was]
     name = plain_name(step.path[-1])
-    named = [element for element in elements if name in (plain_name(element.name), element.ref)]
+    return [element for element in elements if name in (plain_name(element.name), element.ref)]
+
+
+def field_of(element: Element, snapshot: Snapshot) -> Element | None:
+    """Find the field that an element is, holds, lies in, or is the label of. A button leads to none."""
+    if element.role in SETTABLE:
+        inner = [part for part in element.descendants() if part.is_field()]
+        return inner[0] if element.role == "combo box" and inner else element  # Such a drop-down takes any text.
+    if element.is_pressable():
+        return None
+    settable = [other for other in snapshot.elements if other.role in NAMED_BY_LABEL]
+    around = [other for other in settable if other.box.holds(element.box.centre)]
+    if around or element.role not in ("label", "text", "static", "section"):
+        return around[-1] if around else None
+    label = element.box
+    others = [other for other in snapshot.elements if other.is_listed() and not other.children and other is not element]
+    beside = [other for other in others + settable if other.box.is_on_line_of(label) and other.box.x > label.centre[0]]
+    under = [
+        other
+        for other in settable
+        if abs(other.box.x - label.x) < ALIGNED and 0 < other.box.y - label.y < 3 * label.height
+    ]
+    nearest = [*sorted(beside, key=lambda other: (other.box.x, other not in settable))[:1], *under]
+    return next((field_of(other, snapshot) for other in nearest if other in settable), None)
+
+
+def candidates(step: Step, snapshot: Snapshot) -> list[Element]:
+    """Pick what a step may mean. Controls come before labels, and items before their holders."""
+    named = names_of(step, snapshot.elements)
+    if step.do in ("type", "key"):
+        own = [element for element in named if element.role in SETTABLE]
+        reached = [field_of(element, snapshot) for element in own or named]
+        found = list(dict.fromkeys(filter(None, reached)))
+        return found if found or step.do == "type" else named
     if isinstance(step, OpenMenu) or len(step.path) > 1:
         named = [element for element in named if "menu" in element.role or not element.handle]
-    named = [element for element in named if element.is_pressable() or element.is_field()] or named
+    named = [element for element in named if element.is_pressable()] or [e for e in named if e.is_field()] or named
     if isinstance(step, OpenMenu):
         return named
     return [element for element in named if set(named).isdisjoint(element.descendants())]
@@ -3742,6 +4370,8 @@ def locate(step: Step, snapshot: Snapshot) -> Element:
     if len(found) > 1:
         lines = [f"{element.ref} {element}" for element in found[:20]]
         raise ToolError("\n".join(["AMBIGUOUS_TARGET: use a ref:", *lines]))
+    if not found and step.do == "type" and names_of(step, snapshot.elements):
+        raise ToolError("NOT_FOUND: that is no field, and leads to none. To type at the caret, give no target.")
     if not found:
         raise ToolError(f"{'STALE_REF' if step.ref else 'NOT_FOUND'}: no such control shows now. Look again.")
     if "disabled" in found[0].states:
@@ -3749,45 +4379,128 @@ def locate(step: Step, snapshot: Snapshot) -> Element:
     return found[0]
 
 
-class Photo(NamedTuple):
-    """A window's pixels at one moment."""
-
-    window_id: int
-    pixels: "Pixels"
+def point_in(area: Box, x: float, y: float) -> Point:
+    """Turn a point from 0 to 1000 across a picture into one of the screen."""
+    return area.x + round(x * (area.width - 1) / SCALE), area.y + round(y * (area.height - 1) / SCALE)
 
 
-def locate_point(x: float, y: float, snapshot: Snapshot, shown: Photo | None, now: "Pixels") -> Element:
-    """Turn a point of the picture that was `shown` into an element, named for what is really there."""
-    window = snapshot.window.box
-    across, down = round(x * (window.width - 1) / SCALE), round(y * (window.height - 1) / SCALE)
-    line = Box(0, down - 12, window.width, 24)  # All of it counts, since after a scroll a twin may stand at the point.
-    if not (
-        shown
-        and (shown.window_id, shown.pixels.shape) == (snapshot.window.id, now.shape)
-        and 0 <= min(x, y) <= max(x, y) <= SCALE
-        and look_alike(crop(shown.pixels, line), crop(now, line))
-    ):
-        raise ToolError("STALE_REF: that is no point of the window as it was last shown. Look again, with image.")
-    patch = Box(across - 20, down - 12, 40, 24).moved(window.x, window.y)
-    under = element_at(snapshot.elements, patch.centre) or Element("point", "", patch)
+def is_fresh(point: Point, shown: Photo, now: Photo, clicked: list[Point]) -> bool:
+    """Tell whether a point's line looks as it was shown, apart from a caret and what our own clicks have marked.
+
+    All of the line counts, since after a scroll a twin may stand at the point.
+    """
+    if (shown.window_id, shown.pixels.shape) != (now.window_id, now.pixels.shape) or not now.area.holds(point):
+        return False
+    faint, caret_width, reach = 127, 2, 40
+    line = Box(0, point[1] - now.area.y - 12, now.area.width, 24)
+    changed = (abs(crop(shown.pixels, line).astype(int) - crop(now.pixels, line)) > faint).any(axis=(0, 2))
+    for x, _ in (earlier for earlier in clicked if earlier != point):
+        changed[max(0, x - now.area.x - reach) : max(0, x - now.area.x + reach)] = False
+    return bool(changed.sum() <= caret_width)
+
+
+def element_for(point: Point, snapshot: Snapshot) -> Element:
+    """Turn a point into an element, named for what is really there."""
+    patch = Box(point[0] - 20, point[1] - 12, 40, 24)
+    under = element_at(snapshot.elements, point) or Element("point", "", patch)
     return under if under.is_pressable() else replace(under, box=patch, handle=None)
 
 
-def look_alike(then: "Pixels", now: "Pixels") -> bool:
-    """Tell whether two pictures differ by no more than faint changes and a caret."""
-    faint, caret_width = 127, 2
-    changed = abs(then.astype(int) - now) > faint
-    return bool(changed.any(axis=(0, 2)).sum() <= caret_width)
+def cell_place(name: str) -> tuple[int, int] | None:
+    """Read a cell's address, such as B7, as its row and column from 0."""
+    address = re.fullmatch(r"([A-Z]{1,3})([1-9]\d{0,6})", name.upper())
+    if not address:
+        return None
+    column = reduce(lambda total, letter: total * 26 + ord(letter) - ord("A") + 1, address[1], 0)
+    return int(address[2]) - 1, column - 1
 
 
 # ── Risk ──
 
-VERBS = r"send|submit|post|publish|pay|buy|purchase|order|check ?out|transfer|delet|remov|eras|discard|trash|overwrit"
-VERBS += r"|replac|uninstall|clos|quit|exit|don.t save|shut ?down|(log|sign) ?out"
-CHINESE_VERBS = "[发發]送|提交|发布|支付|付款|购买|下单|转账|[删刪]除|移除|清空|丢弃|不保存|覆盖|替换|卸载|关闭|退出"
-RISKY = re.compile(rf"(?i)\b({VERBS})(e|es|s|d|ed|ing|ting|ment)?\b|{CHINESE_VERBS}|關閉|关机|注销")
-AGREES = re.compile(r"(?i)(ok(ay)?|yes|continue|confirm|确定|确认|是|好|继续)\b")
-SENDS = re.compile("(?i)send|submit|发送|提交")
+
+class Words(NamedTuple):
+    """One language's words on controls, as patterns."""
+
+    sends: str  # Enter in a field presses a button that is so named.
+    destroys: str  # Also what pays, or cannot be taken back for another reason.
+    closes: str  # Harmless in a dialog.
+    agrees: str  # As risky as the question that it answers.
+
+
+LANGUAGES = {
+    "English": Words(
+        "send(s|ing)?|submit(s|ted|ting)?",
+        "(post|publish|pay|buy|order|transfer|discard|trash|uninstall)(s|es|ed|ing|ment)?|check ?out|quit|exit"
+        "|(delet|remov|eras|overwrit|replac|purchas)(e|es|ed|ing)|don.t save|without saving|shut ?down|(log|sign) ?out",
+        "clos(e|es|ed|ing)",
+        "ok(ay)?|yes|continue|confirm",
+    ),
+    "German": Words(
+        "(ab|ver)?senden|abschicken|einreichen",
+        "löschen|entfernen|verwerfen|papierkorb|überschreiben|ersetzen|veröffentlichen|(be)?zahlen|kaufen|bestellen"
+        "|überweisen|deinstallieren|beenden|nicht speichern|ohne zu speichern|herunterfahren|abmelden|gelöscht",
+        "schlie(ß|ss)en",
+        "ja|fortfahren|weiter|bestätigen",
+    ),
+    "French": Words(
+        "envoyer|soumettre",
+        "supprimer|effacer|retirer|corbeille|abandonner|écraser|remplacer|publier|payer|acheter|commander|virement"
+        "|désinstaller|quitter|ne pas enregistrer|sans enregistrer|éteindre|déconnecter|déconnexion",
+        "fermer",
+        "oui|continuer|confirmer|valider",
+    ),
+    "Spanish": Words(
+        "enviar",
+        "eliminar|borrar|quitar|suprimir|papelera|descartar|sobrescribir|reemplazar|publicar|pagar|comprar|pedido"
+        "|transferir|desinstalar|salir|no guardar|sin guardar|apagar|cerrar sesión",
+        "cerrar",
+        "s[ií]|aceptar|continuar|confirmar",
+    ),
+    "Chinese": Words(
+        "[发發]送|提交",
+        "发布|支付|付款|购买|下单|转账|[删刪]除|移除|清空|丢弃|不保存|覆盖|替换|卸载|退出|关机|注销",
+        "关闭|關閉",
+        "确定|确认|是|好|继续",
+    ),
+    "Japanese": Words(
+        "送信|提出",
+        "削除|消去|破棄|ゴミ箱|上書きする|置換|置き換え|投稿|公開|支払|購入|注文|送金|アンインストール|終了|保存しない"
+        "|シャットダウン|ログアウト",
+        "閉じる",
+        "はい|続行|確認",
+    ),
+}
+WORD = r"[^\W\u2e80-\ud7ff]"  # A letter or digit of a script that puts spaces between its words.
+MESSAGE_TEXTS = 8  # A window with more texts than this is no mere message.
+PASSWORD = re.compile("(?i)password|passwort|mot de passe|contraseña|密码|パスワード")
+LETTER = "[a-zß-ÿ]"  # Of the scripts that put spaces between their words.
+ONLY_OPENS = re.compile(  # The name of a dialog for searching, which has a risky word in it.
+    r"(?i)(find|search|suchen|rechercher|buscar) (and|&|und|et|y) \w+|查找[和与]替换|検索と置換"
+)
+
+
+@cache
+def any_of(*kinds: str) -> re.Pattern[str]:
+    """Compile the words of some kinds, in every language, to match where they are whole."""
+    words = "|".join(getattr(language, kind) for language in LANGUAGES.values() for kind in kinds)
+    return re.compile(rf"(?i)(?:(?<!{LETTER})|(?!{LETTER}))(?:{words})(?:(?!{LETTER})|(?<!{LETTER}))")
+
+
+def whole_words(text: str) -> str:
+    """Give a pattern that finds a text where it is no part of a longer word or number."""
+    before = rf"(?<!{WORD})" if re.match(WORD, text[0]) else ""
+    after = rf"(?!{WORD})" if re.match(WORD, text[-1]) else ""
+    if text[0].isdigit():
+        before += r"(?<!\d\.)"
+    if text[-1].isdigit():
+        after += r"(?!\.\d)"
+    return before + re.escape(text) + after
+
+
+def risky_words(text: str, *, in_dialog: bool = False) -> list[str]:
+    """List the words in a text that mean sending, destroying or closing."""
+    kinds = ("sends", "destroys") if in_dialog else ("sends", "destroys", "closes")
+    return [match[0].lower() for match in any_of(*kinds).finditer(ONLY_OPENS.sub("", text))]
 
 
 def risks(step: Step, target: Element | None, snapshot: Snapshot, shortcuts: Shortcuts) -> dict[str, str]:
@@ -3799,8 +4512,10 @@ def risks(step: Step, target: Element | None, snapshot: Snapshot, shortcuts: Sho
     found = risky_controls(pressed, snapshot)
     if target and "unsure" in target.states:
         found[target.name] = "(OCR is unsure of this)"
-    if re.fullmatch(shortcuts.risky, chord) or (chord == "delete" and not (focus and focus.is_field())):
-        found[chord] = ""
+    if re.fullmatch(shortcuts.risky, chord) or (
+        chord == "delete" and not (focus and focus.role in (*FIELDS, "paragraph"))
+    ):
+        found[chord] = subject_of(None, snapshot)
     return found
 
 
@@ -3813,15 +4528,19 @@ def chord_sent(step: Step, target: Element | None) -> str:
 
 def pressed_by_pointer(step: Step, target: Element | None, buttons: list[Element]) -> list[Element]:
     """List what a click would press. A point or a label stands for the button that it is on."""
-    if not target or step.do == "scroll" or target.is_field():
+    if not target or step.do == "scroll" or (target.handle and target.role in SETTABLE):
         return []
+    if target.is_field():  # By sight, a wide button can pass for a field.
+        return [button for button in buttons if button.box.overlaps(target.box) and not button.is_field()]
     return [target, *(button for button in buttons if button.box.overlaps(target.box))]
 
 
 def pressed_by_keys(step: Step, chord: str, focus: Element | None, buttons: list[Element]) -> list[Element]:
     """List what a step's keys could press."""
     types_space = step.do == "type" and " " in step.text
-    if chord.endswith(("enter", "space")) or (types_space and focus and not focus.is_field()):
+    if chord.endswith(("enter", "space")) or (
+        types_space and focus and focus.is_pressable() and focus.role not in SETTABLE
+    ):
         return activated(buttons, focus, by_enter=chord == "enter")
     if chord.startswith("alt+"):  # A mnemonic could be that of any button with the letter.
         letter = chord.removeprefix("alt+")
@@ -3835,49 +4554,507 @@ def activated(buttons: list[Element], focus: Element | None, *, by_enter: bool) 
         return buttons
     pressed = [button for button in buttons if button is focus or "selected" in button.states]
     if by_enter and not focus.is_pressable():
-        pressed += [button for button in buttons if "default" in button.states or SENDS.match(button.name)]
+        pressed += [button for button in buttons if "default" in button.states or any_of("sends").match(button.name)]
     return pressed
 
 
 def risky_controls(pressed: list[Element], snapshot: Snapshot) -> dict[str, str]:
-    """Keep the controls with a risky name. OK or Yes is as risky as the question that it answers."""
-    dialog_text = " ".join(element.name for element in snapshot.elements if element.name and not element.is_pressable())
+    """Keep the controls with a risky name, each with what it would act on."""
+    question = question_in(snapshot)
+    is_dialog = bool(snapshot.window.owner or snapshot.window.modal)
     found = {}
     for control in pressed:
-        question = dialog_text if AGREES.match(control.name) else ""
-        if RISKY.search(f"{control.name} {question}"):
-            found[control.name] = question or control.row
+        if any_of("agrees").match(control.name) and risky_words(question):
+            found[control.name] = question
+        elif risky_words(control.name, in_dialog=is_dialog):
+            found[control.name] = (question if is_dialog else "") or subject_of(control, snapshot)
     return found
+
+
+def question_in(snapshot: Snapshot) -> str:
+    """Give what a window asks: its texts if it has only a few, as a message has, and else those that are questions."""
+    in_controls = {part for element in snapshot.elements if element.is_pressable() for part in element.walk()}
+    prose = [element for element in snapshot.elements if element.role in ("label", "text", "static", *PROSE)]
+    texts = [element.name or element.value for element in prose if element not in in_controls]
+    if sum(map(bool, texts)) > MESSAGE_TEXTS:
+        texts = [text for text in texts if re.search("[?？]", text)]
+    return " ".join(filter(None, texts))[:500]
+
+
+def subject_of(control: Element | None, snapshot: Snapshot) -> str:
+    """Name what a control would act on: its row, what is selected, or what the fields hold."""
+    filled = [
+        f"{element.name} = {element.value[:ROW_SHOWN]}"
+        for element in snapshot.elements
+        if element.role == "entry" and element.value
+    ]
+    if control and any_of("sends").search(control.name):
+        return control.row or "; ".join(filled[-5:])
+    return (control.row if control else "") or ", ".join(snapshot.selected()[:10]) or "; ".join(filled[-5:])
 
 
 def conceal_password(log: Log, step: Step, targets: Iterable[Element | None]) -> None:
     """Mask a step's text throughout the log, if it may be meant for a password field."""
     names = [step.target, *(f"{target.role} {target.name}" for target in targets if target)]
-    if step.do == "type" and re.search("(?i)password|密码", " ".join(names)):
+    if step.do == "type" and PASSWORD.search(" ".join(names)):
         log.conceal(step.text)
 
 
-# ── Acting ──
+# ── Finding a target in a live window ──
+
+SCROLL_SECONDS = 15
+
+
+@dataclass
+class Memory:
+    """What lasts from one desktop call to the next."""
+
+    told: dict[int, Snapshot] = field(default_factory=dict)  # Each window's map, as the model last had it.
+    shown: Photo | None = None  # The last picture that it had, to which its points refer.
+    sighted: tuple[Snapshot, Photo] | None = None  # The last reading by sight, from which templates are cut.
+    trail: list[Step] = field(default_factory=list)  # The steps that opened the menus which are open now.
+    vouched: str = ""  # What the person has just allowed to be deleted or sent, should the application ask again.
+
+
+class Hand:
+    """Sends raw input, only to the current window, and knows whether any may have arrived."""
+
+    def __init__(self, observer: Observer) -> None:
+        self.observer = observer
+        self.platform = observer.platform
+        self.has_sent = False
+
+    def can_reach(self, point: Point) -> bool:
+        """Tell whether the pointer would reach our window, or one of its pop-ups, at a point."""
+        window = self.observer.window
+        if not self.platform.screens()[0].holds(point) or self.platform.pid_at(point) != window.pid:
+            return False
+        is_covered = any(cover.holds(point) for cover in window.covers)
+        return not is_covered or any(popup.box.holds(point) for popup in self.platform.popups(window))
+
+    def claim(self, *points: Point) -> None:
+        """Make sure that input will go to our window, at some points too, since it is about to be sent."""
+        self.observer.focus()
+        if not all(map(self.can_reach, points)):
+            raise ToolError("DENIED: that point is off the screen, or another window lies over it.")
+        self.has_sent = True
+
+    def click(self, point: Point, button: Literal["left", "right"] = "left", times: int = 1) -> None:
+        """Click at a point."""
+        self.claim(point)
+        self.platform.click(point, button, times)
+
+    def press(self, target: Element) -> None:
+        """Click a control: by its accessibility action where that is safe, and else with a pointer that comes back."""
+        tree, point = self.platform.tree, target.box.centre
+        is_on_screen = self.platform.screens()[0].holds(point)
+        if not (tree.can_freeze(target) and is_on_screen) and self.by_tree(partial(tree.press, target)):
+            return
+        resting = self.platform.pointer()
+        self.click(point)
+        if "menu" not in target.role and self.platform.pointer() == point:  # A menu follows the pointer.
+            self.platform.move(resting)
+
+    def by_tree(self, request: Callable[[], bool]) -> bool:
+        """Make a request of the tree, and tell whether it may have been delivered."""
+        had_sent, self.has_sent = self.has_sent, True
+        is_delivered = request()
+        self.has_sent = had_sent or is_delivered
+        return is_delivered
+
+    def scroll(self, point: Point, notches: int) -> None:
+        """Turn the wheel."""
+        self.claim(point)
+        self.platform.scroll(point, notches)
+
+    def drag(self, start: Point, end: Point, stops: int = 5) -> None:
+        """Drag by way of some stops, since an application knows a drag only by the moves in it."""
+        self.claim(start, end)
+        across, down = end[0] - start[0], end[1] - start[1]
+        self.platform.drag([(start[0] + across * n // stops, start[1] + down * n // stops) for n in range(stops + 1)])
+
+    def keys(self, *chords: str) -> None:
+        """Press some chords in turn."""
+        self.claim()
+        for chord in chords:
+            self.platform.key(chord)
+
+    def write(self, text: str, afterwards: ExitStack) -> None:
+        """Type at the focus. A paste's text stays on the clipboard until `afterwards` closes."""
+        self.claim()
+        if text:
+            self.platform.write(text, afterwards)
+
+
+class Finder:
+    """Finds what a step means as things stand now: in the tree, off screen, by a template, or by sight."""
+
+    def __init__(self, observer: Observer, memory: Memory) -> None:
+        self.observer = observer
+        self.memory = memory
+        self.clicked: list[Point] = []  # The points that this batch has aimed at.
+
+    def aim(self, step: Step) -> tuple[Snapshot, Element | None]:
+        """Read the window, and find a step's target if it has one."""
+        if step.is_named() and step.do != "wait":
+            snapshot = self.await_target(step)
+            return snapshot, self.sheet_cell(step, snapshot) or locate(step, snapshot)
+        if step.do in ("type", "key"):
+            self.observer.focus()  # Only then does the tree tell which control has the focus.
+        snapshot = self.observer.observe()
+        if step.x is None or step.y is None:
+            return snapshot, None
+        now = self.observer.uncovered_photo()
+        point = point_in(now.area, step.x, step.y)
+        if not self.memory.shown or not is_fresh(point, self.memory.shown, now, self.clicked):
+            raise ToolError("STALE_REF: that is no point of the window as it was last shown. Look again, with image.")
+        self.clicked.append(point)
+        target = element_for(point, snapshot)
+        if step.do == "type":
+            return snapshot, field_of(element_at(snapshot.elements, point) or target, snapshot) or target
+        return snapshot, target
+
+    def sheet_cell(self, step: Step, snapshot: Snapshot) -> Element | None:
+        """Fetch the cell whose address a step gives, if the window has a sheet and does not show that cell."""
+        sheet = next((element for element in snapshot.elements if element.role == "sheet"), None)
+        place = cell_place(step.target)
+        if not sheet or not place or step.ref or candidates(step, snapshot):
+            return None
+        cell = self.observer.platform.tree.cell(sheet, *place)
+        return cell and replace(cell, states=["off screen"])
+
+    def await_target(self, step: Step) -> Snapshot:
+        """Wait briefly for a target to appear in the tree, or be enabled. If it does not, look further."""
+        deadline = time.monotonic() + 2
+        has_searched = False
+        while True:
+            snapshot = self.observer.read()
+            found = candidates(step, snapshot)
+            if any("disabled" not in element.states for element in found) or self.sheet_cell(step, snapshot):
+                return snapshot
+            if not snapshot.elements:
+                return self.by_sight(step, snapshot)
+            # A menu or a dialog that is just opening may hold the target, so that is given a moment first.
+            if not found and snapshot.unseen and not has_searched and time.monotonic() > deadline - 1.5:
+                has_searched = True
+                if away := self.scroll_to(step):
+                    return away
+            if time.monotonic() > deadline:
+                return snapshot if found else self.by_sight(step, snapshot)
+            time.sleep(0.01)
+
+    def scroll_to(self, step: Step) -> Snapshot | None:
+        """Find a target that is scrolled away, and bring it into view. Its ref and row are those of the whole tree."""
+        whole = self.observer.read(whole=True)
+        if not candidates(step, whole):
+            return None
+        target = locate(step, whole)
+
+        def in_view() -> Snapshot | None:
+            snapshot = self.observer.read()
+            same = [element for element in snapshot.elements if element.handle == target.handle]
+            alike = [
+                element for element in snapshot.elements if (element.role, element.name) == (target.role, target.name)
+            ]
+            shown = same or (alike if not target.row else [])
+            pane = pane_of(shown[0], snapshot) if shown else None
+            if not shown or (pane and not pane.box.holds(shown[0].box.centre)):
+                return None
+            shown[0].ref, shown[0].row = target.ref, target.row
+            return snapshot
+
+        if self.observer.platform.tree.reveal(target) and poll(in_view, 1):
+            settle(self.observer.state)
+        elif pane := pane_of(target, whole):
+            self.turn_wheel(pane.box, in_view, down=target.box.y > pane.box.y or target.box.x < -SHEET_SIZE)
+        return in_view()
+
+    def turn_wheel(self, pane: Box, is_there: Callable[[], object], *, down: bool) -> None:
+        """Scroll a pane one way to its end, and then the other, until something is there."""
+        hand = Hand(self.observer)
+        state = self.observer.state
+        deadline = time.monotonic() + SCROLL_SECONDS
+        for notches in (3, -3) if down else (-3, 3):
+            is_moving = True
+            while is_moving and not is_there() and time.monotonic() < deadline:
+                before = state()
+                hand.scroll(pane.centre, notches)
+                is_moving = changes(state, before, 0.5)
+                settle(state, 0.05)
+
+    def by_sight(self, step: Step, snapshot: Snapshot) -> Snapshot:
+        """Find a target by its template if exactly one place fits that, and else read the window anew."""
+        known, template = self.template_for(step)
+        if known and template:
+            photo = self.observer.uncovered_photo()
+            places = places_of(template, photo.pixels)
+            if len(places) == 1:
+                box = Box(*places[0].centre, 0, 0).grown(known.box.width // 2, known.box.height // 2)
+                found = replace(known, box=box.moved(photo.area.x, photo.area.y))
+                return replace(snapshot, elements=(*snapshot.elements, found))
+            if step.template and not known.name:  # Nothing else tells it from the other icons.
+                code = "AMBIGUOUS_TARGET: several places look" if places else "NOT_FOUND: no place looks"
+                raise ToolError(f"{code} like the icon that was clicked.")
+        return self.observer.with_sight(snapshot)
+
+    def template_for(self, step: Step) -> tuple[Element | None, str]:
+        """Give a step's target as it was last seen, with its picture, if a picture alone can tell it and its risk."""
+        known, template = None, step.template
+        if template and step.was:
+            role, name, row = step.was
+            known = Element(role, name, Box(0, 0, 24, 16), row=row)
+        elif self.memory.sighted and self.memory.sighted[1].window_id == self.observer.window.id:
+            snapshot, photo = self.memory.sighted
+            named = candidates(step, snapshot)
+            if len(named) == 1 and not named[0].handle and not named[0].row:
+                known, template = named[0], template_of(photo.pixels, named[0].box.relative_to(photo.area))
+        needs_context = known and (risky_words(known.name) or any_of("agrees").match(known.name) or known.is_field())
+        return (None, "") if needs_context or (known and known.name and known.row) else (known, template)
+
+
+def pane_of(element: Element, snapshot: Snapshot) -> Element | None:
+    """Find the innermost pane that scrolls an element."""
+    panes = [pane for pane in snapshot.elements if pane.role in (*SCROLLING, *LISTS) and element in pane.descendants()]
+    return next((pane for pane in reversed(panes) if pane.role in SCROLLING), panes[-1] if panes else None)
+
+
+# ── Typing ──
+
+LIKE_ENOUGH = 0.7  # How much of what was typed OCR must read back.
+DATE_PARTS = {"year|jahr|ann|año|年": 0, "month|monat|mois|mes|月": 1, "day|tag|jour|día|日": 2}  # As in 2027-01-31.
+
+
+def number_of(text: str) -> float | None:
+    """Read the number that a text begins with, as "5,00 cm" does."""
+    number = re.match(r"-?\d+([.,]\d+)?", text.strip())
+    return float(number[0].replace(",", ".")) if number else None
+
+
+def same_value(first: str, second: str) -> bool:
+    """Tell whether two texts are equal, or give one number."""
+    return first == second or (number_of(first) is not None and number_of(first) == number_of(second))
+
+
+class Typist:
+    """Makes one field hold a text, and reads it back. Each method gives the step's status, or raises."""
+
+    def __init__(self, hand: Hand, target: Element, afterwards: ExitStack) -> None:
+        self.hand = hand
+        self.observer = hand.observer
+        self.tree = hand.platform.tree
+        self.target = target
+        self.afterwards = afterwards
+
+    def fill(self, text: str) -> str:
+        """Do what this kind of field needs."""
+        if not self.target.handle:
+            return self.fill_by_sight(text)
+        ways = {"combo box": self.choose, "date editor": self.fill_date, "sheet cell": self.fill_cell}
+        return ways.get(self.target.role, self.fill_field)(text)
+
+    def current(self) -> Element | None:
+        """Read the field again. Its name or row may have changed with its text."""
+        try:
+            elements = self.observer.read().elements
+        except WindowClosedError:
+            return None
+        return next((element for element in elements if element.handle == self.target.handle), None)
+
+    def value(self) -> str | None:
+        """Read the field's text again, if it is still there."""
+        element = self.current()
+        return element.value if element else None
+
+    def confirm(self, is_right: Callable[[str], bool]) -> str:
+        """Wait for the field to hold the right text, and fail if it keeps another."""
+        poll(lambda: (held := self.value()) is None or is_right(held), 4)
+        settle(self.value, 0.02)
+        held = self.value()
+        if held is not None and not is_right(held):
+            raise ToolError(f"the field now holds {held!r}.")
+        return "delivered" if held is None else "verified"
+
+    def focus(self) -> None:
+        """Give the field the focus, and make sure that it has it."""
+
+        def has_focus() -> bool:
+            element = self.current()
+            return bool(element and any("focused" in part.states for part in element.walk()))
+
+        self.observer.focus()
+        if not self.target.handle:
+            self.hand.click(self.target.box.centre)
+        elif not has_focus() and not (self.tree.focus(self.target) and poll(has_focus, 0.5)):
+            self.hand.click(self.target.box.centre)
+            if not poll(has_focus, 2):
+                raise ToolError("the field did not take the focus, so no keys were sent.")
+
+    def fill_field(self, text: str) -> str:
+        """Set a field through the tree. If that does nothing, use keys."""
+        target = self.target
+        is_number = target.is_number or target.role == "slider"
+        if is_number and number_of(text) is None:
+            raise ToolError("that takes a number.")
+
+        def is_right(held: str) -> bool:
+            if is_number:
+                return same_value(held, text)
+            return held.strip() == text.strip() if target.role == "paragraph" else held == text[:LONGEST_VALUE]
+
+        was_set = not target.is_number and self.hand.by_tree(partial(self.tree.set_text, target, text))
+        if was_set and target.role != "password" and not is_right(target.value):
+            was_set = changes(self.value, target.value, 1)
+        if not was_set:
+            if not target.is_field():  # To select all there would take in the whole document.
+                raise ToolError("it cannot be set. Click it, and then use keys, or type with no target.")
+            self.focus()
+            self.hand.keys(*self.hand.platform.shortcuts.select_all, *([] if text else ["backspace"]))
+            self.hand.write(text, self.afterwards)
+            if target.is_number:
+                poll(lambda: is_right(self.value() or ""), 1)
+                self.hand.keys("tab")
+        if target.role == "password":
+            settle(partial(self.observer.state, with_pixels=True))
+            return "delivered"
+        return self.confirm(is_right)
+
+    def choose(self, text: str) -> str:
+        """Pick a drop-down's option through the tree. If that does nothing, open the list and click the option."""
+
+        def is_right(name: str) -> bool:
+            return plain_name(name) == plain_name(text)
+
+        def shows_it() -> bool:
+            element = self.current()
+            return not element or any(is_right(part.value or part.name) for part in element.walk()[:3])
+
+        if shows_it() or (self.hand.by_tree(partial(self.tree.choose, self.target, is_right)) and poll(shows_it, 1)):
+            return "verified"
+        before = {element.handle for element in self.observer.read().elements}
+        self.hand.click(self.target.box.centre)
+        settle(partial(self.observer.state, with_pixels=True))
+        self.pick_from_list(text, before)
+        return "verified" if poll(shows_it, 2) else self.confirm(is_right)
+
+    def pick_from_list(self, text: str, before: set[object]) -> None:
+        """Click an option of the list that has just opened, or close it again and say what it offers."""
+        popups = self.hand.platform.popups(self.observer.window)
+        offered = [element for element in self.observer.read().elements if element.handle not in before]
+        if popups and not any(popup.box.holds(element.box.centre) for popup in popups for element in offered):
+            seen = self.observer.with_sight(Snapshot(self.observer.window)).elements
+            offered = [element for element in seen if any(popup.box.holds(element.box.centre) for popup in popups)]
+        for option in names_of(Step("click", target=text), offered)[-1:]:
+            self.hand.click(option.box.centre)
+            return
+        self.hand.keys("escape")
+        names = list(dict.fromkeys(option.name for option in offered if option.name))
+        raise ToolError(f"NOT_FOUND: it shows no such option, but {names[:30]}. Click it to scroll its list.")
+
+    def fill_date(self, text: str) -> str:
+        """Type each part of a date or a time into its own little field."""
+        parts = [element for element in self.target.descendants() if element.is_field()]
+        values = re.findall(r"\d+|[AP]M", text.upper())
+        if re.match(r"\d{4}-\d\d?-\d", text):  # The fields are in the order of the person's language.
+            places = [
+                place for part in parts for words, place in DATE_PARTS.items() if re.search(words, part.name.lower())
+            ]
+            values = [values[place] for place in places] + values[len(DATE_PARTS) :]
+        if len(values) != len(parts):
+            raise ToolError(f"it takes {[part.name for part in parts]}. Give a date as YYYY-MM-DD.")
+        for part, value in zip(parts, values):
+            typist = Typist(self.hand, part, self.afterwards)
+            typist.focus()
+            self.hand.write(value, self.afterwards)
+            typist.confirm(partial(same_value, value))
+        return "verified"
+
+    def select_cell(self) -> Callable[[], str]:
+        """Put the cursor on a cell, and on it alone. Give a function that reads the cell."""
+        self.observer.focus()
+        sheet = next(element for element in self.observer.read().elements if element.role == "sheet")
+        fetch = partial(self.tree.cell, sheet, *cell_place(self.target.name) or (0, 0))
+
+        def is_selected() -> bool:
+            snapshot, cell = self.observer.read(), fetch()
+            has_focus = any(element.role == "sheet" and "focused" in element.states for element in snapshot.elements)
+            return bool(cell and has_focus and "selected" in cell.states and {*snapshot.selected()} <= {cell.name})
+
+        if not (self.hand.by_tree(partial(self.tree.focus, fetch() or self.target)) and poll(is_selected, 2)):
+            raise ToolError(
+                "the cell could not be selected, so no keys were sent. Press escape if one is being edited."
+            )
+        return lambda: (fetch() or self.target).value
+
+    def fill_cell(self, text: str) -> str:
+        """Clear one cell and type into it. The second Delete takes away what the sheet offers to complete it with."""
+        if re.search(r"[\t\r\n]", text):
+            raise ToolError("a cell takes one line. Give each cell its own step.")
+        value = self.select_cell()
+        self.hand.keys("delete")
+        poll(lambda: not value(), 2)
+        if text:
+            self.hand.keys("f2")
+            self.hand.write(text, self.afterwards)
+            settle(partial(self.observer.state, with_pixels=True))
+            self.hand.keys("delete", "enter")
+        held = poll(value, 4 if text else 0)
+        if held == text:
+            return "verified"
+        if held and (text.startswith("=") or re.fullmatch(r"[\d\s.,:/%$€-]+", text)):  # The sheet works those out.
+            return f"delivered, and it shows {held!r}"
+        raise ToolError(f"the cell now holds {held!r}.")
+
+    def fill_by_sight(self, text: str) -> str:
+        """Click a field, replace its line, and read it with OCR."""
+        state = partial(self.observer.state, with_pixels=True)
+        self.focus()
+        if self.hand.platform.popups(self.observer.window) or poll(
+            lambda: self.hand.platform.popups(self.observer.window), 0.1
+        ):
+            settle(state)
+            self.pick_from_list(text, set())
+        else:
+            self.hand.keys(*self.hand.platform.shortcuts.select_line, "backspace")  # In Tk, a paste replaces nothing.
+            self.hand.write(text, self.afterwards)
+        wanted = "".join(filter(str.isalnum, text.casefold()))
+        if PASSWORD.search(self.target.name) or not wanted:
+            settle(state)
+            return "delivered"
+        poll(lambda: self.likeness(wanted)[0] >= LIKE_ENOUGH, 4)
+        settle(state)
+        likeness, held = self.likeness(wanted)
+        if likeness < LIKE_ENOUGH:
+            raise ToolError(f"the field now reads {held!r}.")
+        return "verified" if held.split() == text.split() else f"delivered, and it reads {held!r}"
+
+    def likeness(self, wanted: str) -> tuple[float, str]:
+        """Read the field, and tell how like the wanted letters that is. Of a long text it shows only the end."""
+        photo = self.observer.photo()
+        box = self.target.box.relative_to(photo.area)
+        line = box.grown(-2, -1) if self.target.role == "entry" and box.width > 2 * box.height else box.grown(300, 0)
+        held = self.observer.ocr.read(crop(photo.pixels, line))[0]
+        read = "".join(filter(str.isalnum, held.casefold()))
+        shown = wanted[-max(len(read), 12) :]
+        return difflib.SequenceMatcher(None, shown, read).ratio(), held
+
+
+# ── A batch ──
 
 CLICKS: dict[str, tuple[Literal["left", "right"], int]] = {"double_click": ("left", 2), "right_click": ("right", 1)}
-
-
-def path_between(start: Point, end: Point, stops: int = 5) -> list[Point]:
-    """Lay points along a drag, since an application knows one only by the moves in it."""
-    across, down = end[0] - start[0], end[1] - start[1]
-    return [(start[0] + across * stop // stops, start[1] + down * stop // stops) for stop in range(stops + 1)]
+SETTLING = {"click": 0.02, "scroll": 0.5}  # Seconds. A browser updates its tree only some time after it has scrolled.
 
 
 class Batch:
     """The steps of one `act`, and how far they have got."""
 
-    def __init__(self, observer: Observer, session: Session, intent: str, shown: Photo | None) -> None:
+    def __init__(self, observer: Observer, session: Session, memory: Memory, intent: str) -> None:
         self.observer = observer
         self.platform = observer.platform
         self.session = session
+        self.memory = memory
         self.intent = intent
-        self.shown = shown  # The picture that the model's points refer to.
-        self.progress = "not_delivered"  # The status that a failure would leave the current step with.
+        self.hand = Hand(observer)
+        self.finder = Finder(observer, memory)
         self.accepted: set[tuple[str, str]] = set()  # The current step's risks that the person has approved.
         self.changed = False  # Whether any step has changed the window.
 
@@ -3887,41 +5064,56 @@ class Batch:
         for step in steps:
             try:
                 report.append(f"{step}: {self.do(step)}")
-            except Exception as error:
+            except BaseException as error:
+                progress = f"{step}: {'uncertain' if self.hand.has_sent else 'not_delivered'}"
+                if not isinstance(error, Exception):
+                    error.add_note("\n".join([*report, progress]))
+                    raise
                 kind = RefusedError if isinstance(error, RefusedError) else ToolError
-                raise kind("\n".join([*report, f"{step}: {self.progress}: {error}"])) from None
-            except BaseException as interruption:
-                interruption.add_note("\n".join([*report, f"{step}: {self.progress}"]))
-                raise
+                raise kind("\n".join([*report, f"{progress}: {error}"])) from None
         return report
 
     def do(self, step: Step) -> str:
-        """Do each input of a step, and return the status of the last."""
+        """Do each input of a step, and return the status of the last that says anything."""
         self.accepted = set()
-        self.progress = "not_delivered"
-        if len(step.path) > 1 and RISKY.search(step.path[-1]):
-            self.ask(step, {step.path[-1]: ""})  # Answering would close the menu, so this is asked before it opens.
+        self.hand.has_sent = False
+        statuses = []
         for part in step.parts():
-            status = self.perform(part)
-            self.progress = "uncertain" if part.do == "type" else "not_delivered"  # Should the next part fail.
-        return status
+            statuses.append(self.perform(part))
+            if isinstance(part, OpenMenu):
+                self.hand.has_sent = False  # To open a menu again does no harm.
+            if part.do == "type" and self.is_in_sheet(part):
+                break  # A cell has had its Enter.
+        return statuses[-1]
+
+    def is_in_sheet(self, step: Step) -> bool:
+        """Tell whether a step is aimed at a spreadsheet's cell."""
+        told = self.memory.told.get(self.observer.window.id)
+        known = told.by_ref(step.ref) if told else None
+        return known.role == "sheet cell" if known else bool(cell_place(step.target))
 
     def perform(self, step: Step) -> str:
         """Find one input's target, ask if it is sensitive, carry it out and log it. Return its status."""
         if self.is_cornered() and self.session.gate.pause("Paused: the pointer is in a corner."):
             raise RefusedError("DENIED: the user stopped the batch.")
-        snapshot, target = self.aim(step)
+        snapshot, target = self.finder.aim(step)
         conceal_password(self.session.log, step, [target or snapshot.focused()])
-        is_known = target and (target.name or target.is_field() or self.intent)
+        is_known = target and (target.name or target.value or target.is_field() or self.intent)
         if step.do.endswith(("click", "drag")) and not is_known:
             raise ToolError("DENIED: give a ref, target or x and y; and for a control with no name, an intent.")
         if isinstance(step, OpenMenu) and target and any(item.is_listed() for item in target.descendants()):
             return "verified"  # This menu is open already, and a click would shut it.
         if self.ask(step, risks(step, target, snapshot, self.platform.shortcuts)):
             return self.perform(step)  # Answering took time and moved the focus, so everything is found anew.
-        picture = self.observer.picture([target] if target else [])
+        photo = self.observer.photo()
+        logged = for_replay(step, target, snapshot, photo)
+        picture = marked_picture(photo, [target] if target else [])
         status = self.wait(step.text) if step.do == "wait" else self.carry_out(step, target)
-        self.session.log.write(StepEvent(vars(for_replay(step, target, snapshot)), str(step), [picture], status))
+        self.session.log.write(StepEvent(vars(logged), str(replace(logged, ref="")), [picture], status))
+        is_in_menu = step.do.endswith("click") and self.platform.popups(self.observer.window)
+        self.memory.trail = [*self.memory.trail, logged] if is_in_menu else []
+        if step.do != "wait" and not self.accepted:
+            self.memory.vouched = ""
         return status
 
     def is_cornered(self) -> bool:
@@ -3932,40 +5124,37 @@ class Batch:
             for screen in self.platform.screens()
         )
 
-    def aim(self, step: Step) -> tuple[Snapshot, Element | None]:
-        """Read the window as it is now, and find a step's target, if it has one."""
-        if step.do == "wait":
-            return self.observer.observe(), None
-        if step.is_named():
-            snapshot = self.await_target(step)
-            return snapshot, locate(step, snapshot)
-        if step.do in ("type", "key"):
-            self.observer.focus()  # Only then does the tree tell which control has the focus.
-        snapshot = self.observer.observe()
-        if step.x is None or step.y is None:
-            return snapshot, None
-        return snapshot, locate_point(step.x, step.y, snapshot, self.shown, self.observer.uncovered_pixels())
-
-    def await_target(self, step: Step) -> Snapshot:
-        """Wait briefly for a target to appear in the tree, or be enabled. If it does not, use sight as well."""
-        deadline = time.monotonic() + 2
-        while True:
-            snapshot = self.observer.read()
-            found = candidates(step, snapshot)
-            is_ready = any("disabled" not in element.states for element in found)
-            if is_ready or not snapshot.elements or time.monotonic() > deadline:
-                return snapshot if found else self.observer.with_sight(snapshot)
-            time.sleep(0.01)
-
     def ask(self, step: Step, found: dict[str, str]) -> bool:
         """Put a step's risks to the person, unless that has been done. Tell whether it was necessary."""
-        fresh = {(plain_name(name), context) for name, context in found.items()} - self.accepted
-        if fresh:
-            allowed = all(name in self.session.config.allow for name in found)
-            preview = "\n".join(f"sensitive: {name} {context}" for name, context in found.items())
-            self.session.gate.approve(Action(str(step), kind="sensitive", preview=preview, allowed=allowed))
-            self.accepted |= fresh
-        return bool(fresh)
+        fresh = {(plain_name(name), subject) for name, subject in found.items()} - self.accepted
+        if not fresh or self.is_vouched_for(found):
+            return False
+        allowed = all(name in self.session.config.allow for name in found)
+        preview = "\n".join(f"sensitive: {name} {subject}".strip() for name, subject in found.items())
+        trail = [] if allowed else self.close_menus()
+        self.session.gate.approve(Action(str(step), kind="sensitive", preview=preview, allowed=allowed))
+        self.accepted |= fresh
+        self.memory.vouched = "" if allowed or self.observer.window.owner else next(iter(found.values()))
+        for opener in trail:
+            self.carry_out(opener, self.finder.aim(opener)[1])
+        self.hand.has_sent &= not trail
+        return True
+
+    def is_vouched_for(self, found: dict[str, str]) -> bool:
+        """Tell whether this is only the application's own dialog, asking about just what the person has allowed."""
+        window, vouched = self.observer.window, self.memory.vouched
+        is_dialog = window.owner or window.modal
+        return bool(vouched and is_dialog) and all(re.search(whole_words(vouched), text) for text in found.values())
+
+    def close_menus(self) -> list[Step]:
+        """Close any open menus, which hold the keyboard so that nobody can answer. Give the steps that opened them."""
+        trail, self.memory.trail = self.memory.trail, []
+        popups = partial(self.platform.popups, self.observer.window)
+        for _ in range(len(trail) + 1 if trail else 0):
+            if before := popups():
+                Hand(self.observer).keys("escape")
+                changes(popups, before, 1)
+        return trail
 
     def wait(self, text: str) -> str:
         """Wait for a text to show, or with a leading "!" to go."""
@@ -3975,119 +5164,136 @@ class Batch:
         return "verified"
 
     def carry_out(self, step: Step, target: Element | None) -> str:
-        """Deliver a step once, wait for the window to settle, and read back any text that can be."""
-        typing = step.do == "type"
-        readable = target if typing and target and target.handle and target.role == "entry" else None
+        """Deliver a step once, and wait for the window to settle."""
         with_pixels = step.do in ("drag", "type") or bool(target and not target.handle)
-        state = partial(self.observer.state, with_pixels=with_pixels)
+        is_press = step.do == "click" and target and target.is_pressable()  # That it takes the focus is no effect.
+        state = partial(self.observer.state, with_pixels=with_pixels, with_focus=not is_press)
         before = state()
-        with ExitStack() as afterwards:  # A paste's text stays on the clipboard until it is taken.
+        with ExitStack() as afterwards:
+            if step.do == "type" and target:
+                status = Typist(self.hand, target, afterwards).fill(step.text)
+                self.changed |= target.value != step.text
+                return status
             self.deliver(step, target, afterwards)
-            self.changed |= poll(lambda: state() != before, 4 if typing and not readable else 0.5)
-            if readable:
-                return self.read_back(readable, step.text[:LONGEST_VALUE])
-            # A browser updates its tree only some time after it has scrolled.
-            settle(state, {"click": 0.02, "scroll": 0.5}.get(step.do, 0.15))
+            self.changed |= changes(state, before, 4 if step.do == "type" else 0.5)
+            settle(state, SETTLING.get(step.do, 0.15))
         return "delivered"
 
-    def read_back(self, target: Element, text: str) -> str:
-        """Wait for a field to hold a text, and fail if it keeps another."""
-
-        def value() -> str | None:
-            element = self.observer.read().by_ref(target.ref)
-            return element.value if element else None
-
-        poll(lambda: value() in (text, None), 4)
-        settle(value, 0.02)
-        held = value()
-        if held not in (text, None):
-            raise ToolError(f"the field now holds {held!r}.")
-        return "delivered" if held is None else "verified"
-
     def deliver(self, step: Step, target: Element | None, afterwards: ExitStack) -> None:
-        """Use the accessibility action if there is one, and raw input only if that surely delivered nothing."""
-        if target and target.handle and self.deliver_by_tree(step, target):
-            return
-        self.observer.focus()
+        """Send a step's input."""
+        hand = self.hand
         point = (target or self.observer.window).box.centre
-        if step.do == "key":
-            self.progress = "uncertain"
-            self.platform.key(step.chord())
-        elif step.do == "type":
-            self.type(step.text, target, afterwards)
+        if step.do == "type":
+            hand.write(step.text, afterwards)
+        elif step.do == "key":
+            chord = step.chord()
+            if target:
+                Typist(hand, target, afterwards).focus()
+            hand.keys(chord)
         elif step.do == "drag":
-            _, goal = self.aim(step.destination())
-            end = goal.box.centre if goal else point
-            self.claim(point, end)
-            self.platform.drag(path_between(point, end))
+            _, goal = self.finder.aim(step.destination())
+            hand.drag(point, goal.box.centre if goal else point)
         elif step.do == "scroll":
-            self.claim(point)
-            self.platform.scroll(point, step.notches)
+            hand.scroll(point, step.notches)
+        elif target and target.role == "sheet cell" and "off screen" in target.states:
+            Typist(hand, target, afterwards).select_cell()
+        elif step.do == "click" and target and target.handle and target.is_pressable():
+            hand.press(target)
         else:
-            self.claim(point)
-            self.platform.click(point, *CLICKS.get(step.do, ("left", 1)))
-
-    def deliver_by_tree(self, step: Step, target: Element) -> bool:
-        """Try a step's accessibility action, and tell whether it may have been delivered."""
-        earlier, self.progress = self.progress, "uncertain"
-        if step.do == "type" and self.platform.tree.set_text(target, step.text):
-            return True
-        if step.do == "click" and target.is_pressable() and self.platform.tree.press(target):
-            return True
-        self.progress = earlier
-        return False
-
-    def claim(self, *points: Point) -> None:
-        """Make sure that the pointer would reach our window at some points, since it is about to go there."""
-        window = self.observer.window
-        for point in points:
-            if self.platform.pid_at(point) != window.pid or any(cover.holds(point) for cover in window.covers):
-                raise ToolError("DENIED: another window lies over that point.")
-        self.progress = "uncertain"
-
-    def type(self, text: str, target: Element | None, afterwards: ExitStack) -> None:
-        """Type with keys: at the focus, or in place of a field's text."""
-        if target and "focused" not in target.states:
-            self.claim(target.box.centre)
-            self.platform.click(target.box.centre, "left", 1)
-        self.progress = "uncertain"
-        if target:
-            shortcuts = self.platform.shortcuts
-            selecting = shortcuts.select_all if target.handle else shortcuts.select_line
-            for chord in [*selecting, "backspace"]:  # In Tk, a paste does not replace the selection.
-                self.platform.key(chord)
-        self.platform.write(text, afterwards)
+            hand.click(point, *CLICKS.get(step.do, ("left", 1)))
 
 
-def for_replay(step: Step, target: Element | None, snapshot: Snapshot) -> Step:
+def for_replay(step: Step, target: Element | None, snapshot: Snapshot, photo: Photo) -> Step:
     """Name a step's controls without refs, which last for one run. A point that is on no button stays a point."""
     if goal := snapshot.by_ref(step.to):
         step = replace(step, to=goal.name or "?")
-    if target and (step.x is None or target.is_pressable()):
-        step = replace(step, ref="", target=target.name, was=[target.role, target.name, target.row])
-    return step
+    if not target or (step.x is not None and not target.is_pressable()):
+        return step
+    template = (
+        "" if target.handle or target.is_field() else template_of(photo.pixels, target.box.relative_to(photo.area))
+    )
+    return replace(step, ref="", target=target.name, was=[target.role, target.name, target.row], template=template)
 
 
-# ── The tools ──
+# ── The map ──
 
 MAP_LINES = 300
 LARGE_GROUP = 10  # A map that is too long lists the elements with this many children.
 LESSON_WIDTH = 600
 
 
+def says_nothing_new(element: Element, window: Window) -> bool:
+    """Tell whether an element only holds others, under the window's title or under the name of one of them."""
+    if not element.children or element.value or element.is_pressable() or element.role in SETTABLE:
+        return False
+    names = (window.title, *(part.name for part in element.descendants() if part.role in SETTABLE))
+    return element.name in names
+
+
+def tool_bar_line(bar: Element) -> tuple[str, set[Element]]:
+    """Put a tool bar's plain buttons on one line, by name alone. Give that, and the elements that it stands for."""
+    buttons = [element for element in bar.descendants() if element.role.endswith("button") and not element.children]
+    names = [
+        f"{button.name} ({' '.join(button.states)})" if button.states else button.name
+        for button in buttons
+        if button.name
+    ]
+    return f"{bar.ref} {bar}: {' | '.join(names)}", {button for button in buttons if button.name}
+
+
+def lines_of(snapshot: Snapshot) -> list[str]:
+    """Give the lines of a window's map, with nothing said twice."""
+    lines = []
+    field_names = {plain_name(element.name) for element in snapshot.elements if element.role in SETTABLE}
+    summed_up: set[Element] = set()
+    for element in snapshot.elements:
+        if element.role == "tool bar":
+            line, buttons = tool_bar_line(element)
+            if len(buttons) > 2 and element not in summed_up:  # noqa: PLR2004
+                lines.append(line)
+                summed_up |= buttons
+                continue
+        is_fields_label = element.role == "label" and plain_name(element.name) in field_names
+        if element.is_listed() and not (
+            element in summed_up or is_fields_label or says_nothing_new(element, snapshot.window)
+        ):
+            lines.append(f"{element.ref} {element}")
+    return lines
+
+
 def map_lines(snapshot: Snapshot, find: str, root: str) -> list[str]:
-    """Give the lines of a map, within the ref `root` and holding the text `find`."""
+    """Give a map, or the part of it that is within the ref `root` and holds the text `find`."""
     scope = snapshot.elements
     if root:
         top = snapshot.by_ref(root)
         scope = tuple(top.walk()) if top else ()
-    matching = tuple(element for element in scope if find.casefold() in str(element).casefold())
-    lines = replace(snapshot, elements=matching).lines() or ["NOT_FOUND: nothing"]
-    if len(lines) <= MAP_LINES and snapshot.complete:
-        return lines
-    groups = [group for group in scope if len(group.children) >= LARGE_GROUP]
-    sizes = [f"{group.ref} {group} ({len(group.children)} children)" for group in groups[:50]]
-    return [*sizes, *lines[: MAP_LINES // 3], "[This map is incomplete. Look again with root or find.]"]
+    if find or root:
+        listed = [element for element in scope if element.is_listed()]
+        lines = [f"{element.ref} {element}" for element in listed if find.casefold() in str(element).casefold()]
+    else:
+        lines = lines_of(snapshot)
+    if len(lines) > MAP_LINES or not snapshot.complete:
+        groups = [group for group in scope if len(group.children) >= LARGE_GROUP]
+        sizes = [f"{group.ref} {group} ({len(group.children)} children)" for group in groups[:50]]
+        lines = [*sizes, *lines[: MAP_LINES // 3], "[This map is incomplete. Look again with root or find.]"]
+    return lines or ["NOT_FOUND: nothing"]
+
+
+def missing_lines(snapshot: Snapshot) -> list[str]:
+    """Say what a map leaves out."""
+    lines = []
+    if snapshot.unseen:
+        lines.append(
+            f"[{snapshot.unseen:,} or more are off screen. find searches them, and a step scrolls to its target.]"
+        )
+    for element in snapshot.elements:
+        if element.role == "sheet":
+            lines.append(
+                "[Only cells that show and hold something are listed. find searches all. A step takes any address.]"
+            )
+        elif element.role == "document web" and not element.children:
+            lines.append("[The page has given no content yet. Look again.]")
+    return lines
 
 
 def lesson_lines(program: str) -> list[str]:
@@ -4096,23 +5302,27 @@ def lesson_lines(program: str) -> list[str]:
     return ["The user has said of this application:", *newest] if newest else []
 
 
+# ── The tools ──
+
+
 class Desktop:
     """The desktop tools. The docstrings of `look` and `act` are what the model reads."""
 
     def __init__(self, session: Session) -> None:
         self.session = session
-        self.told: Snapshot | None = None  # The map as the model last had it.
-        self.shown: Photo | None = None  # The last picture that it had.
+        self.memory = Memory()
 
     @cached_property
     def observer(self) -> Observer:
         """The way to the desktop, which is opened at its first use."""
         platform = open_platform()
-        return Observer(platform, Grants(platform, self.session))
+        return Observer(platform, Grants(platform, self.session), Ocr(self.session.gate))
 
     def tools(self) -> list[Tool]:
         """Give the tools that this run may use."""
-        return [tool(self.look)] if self.session.config.read_only else [tool(self.look), tool(self.act)]
+        if self.session.config.read_only:
+            return [tool(self.look)]
+        return [tool(self.look), tool(self.act, unlisted=("was", "template"))]
 
     def turn_to(self, text: str) -> Window:
         """Begin to work on a window. From here on, corrections are lessons about its application."""
@@ -4120,9 +5330,15 @@ class Desktop:
         self.session.gate.program = window.program
         return window
 
+    def remember(self, snapshot: Snapshot) -> None:
+        """Note the map as the model is about to have it, and the pixels of anything in it that was found by sight."""
+        self.memory.told[snapshot.window.id] = snapshot
+        if any(not element.handle for element in snapshot.elements):
+            self.memory.sighted = snapshot, self.observer.last_sight
+
     def look(self, window: str = "", find: str = "", root: str = "", *, image: bool = False) -> Action:
         """Read a program's window. Without window, list the windows. With it (id, title or program), map what it
-        shows. find filters by text; root opens one ref; image adds a screenshot, for when the map is not enough."""
+        shows. find searches it for text; root opens one ref; image adds a screenshot, if the map is not enough."""
         if not (window or find or root or image):
             return Action("look", self.list_windows, "observation")
         chosen = self.turn_to(window)
@@ -4136,23 +5352,36 @@ class Desktop:
 
     def map(self, chosen: Window, find: str, root: str, *, image: bool) -> Result:
         """Describe the window in text, and in a numbered picture too if that is asked for or the tree has nothing."""
-        snapshot = self.observer.read()
+        snapshot = searched = self.observer.read()
+        if find and missing_lines(snapshot):
+            searched = self.observer.read(whole=True)
         pictures = []
-        if image or not snapshot.shows(find):
+        if image or not searched.shows(find):
             snapshot = self.observer.with_sight(snapshot)
+            searched = searched if find and searched.shows(find) else snapshot
+            self.memory.shown = self.observer.last_sight
             leaves = [element for element in snapshot.elements if element.is_listed() and not element.children]
-            pictures = [self.observer.picture(leaves)]
-            self.shown = Photo(snapshot.window.id, self.observer.pixels())
-        self.told = snapshot
-        lines = [str(snapshot.window), *map_lines(snapshot, find, root), *lesson_lines(chosen.program)]
+            pictures = [marked_picture(self.observer.last_sight, leaves)]
+        self.remember(snapshot)
+        found = map_lines(searched, find, root)
+        lines = [str(snapshot.window), *found, *([] if find or root else missing_lines(snapshot))]
         seen = snapshot.facts() + (pictures if image else [])
-        return Result("\n".join(lines), seen=seen, pictures=pictures, window=chosen.title)
+        seen += [
+            str(element)
+            for element in searched.elements
+            if "off screen" in element.states and find.casefold() in str(element).casefold()
+        ]
+        return Result(
+            "\n".join(lines + lesson_lines(chosen.program)), seen=seen, pictures=pictures, window=chosen.title
+        )
 
     def act(self, steps: list[Step], window: str = "", intent: str = "", confidence: float = 1) -> Action:
         """Do steps in a window, after look; the result says what changed. Prefer ref or target to x, y. Give intent
         for an unnamed control, and confidence (0-1) if unsure. Only a not_delivered step is safe to repeat."""
-        for step in steps:  # Before all else, since a batch that is refused or fails is logged too.
-            conceal_password(self.session.log, step, candidates(step, self.told) if self.told else [])
+        for step, told in product(steps, self.memory.told.values()):  # First, since a batch that fails is logged too.
+            conceal_password(self.session.log, step, candidates(step, told))
+        for step in steps:
+            conceal_password(self.session.log, step, [])
         chosen = self.turn_to(window)
         self.observer.grants.check_input(chosen)
         action = Action(
@@ -4163,17 +5392,22 @@ class Desktop:
             revisions={"edit": edit_text, "point": self.point_out},
         )
         names = [self.name_of(step) for step in steps]
-        # A risky word that also names a control is asked about when that control is reached.
-        unasked = {word[0] for word in RISKY.finditer(intent.lower())} - set(" ".join(names).lower().split())
-        if unasked or confidence < LEAST_CONFIDENCE:
+        if self.is_risky_intent(intent, steps, names) or confidence < LEAST_CONFIDENCE:
             return action
         names += [step.was[1] for step in steps if step.was]
         allowed = all(name in self.session.config.allow for name in names)
         return replace(action, kind="action", scope=f"steps in the window w{chosen.id}", allowed=allowed)
 
+    def is_risky_intent(self, intent: str, steps: list[Step], names: list[str]) -> bool:
+        """Tell whether an intent has a risk that no step will be asked about, when it is reached, for its own sake."""
+        unnamed = [step for step, name in zip(steps, names) if not name and step.do.endswith(("click", "drag"))]
+        is_asked_later = any(map(risky_words, names)) and not unnamed
+        in_dialog = bool(self.observer.window.owner)
+        return bool(risky_words(intent, in_dialog=in_dialog)) and not is_asked_later
+
     def known(self, ref: str) -> Element | None:
-        """Find what a ref stood for in the model's last map."""
-        return self.told.by_ref(ref) if self.told else None
+        """Find what a ref stood for in the model's last map of its window."""
+        return next(filter(None, (told.by_ref(ref) for told in self.memory.told.values())), None)
 
     def name_of(self, step: Step) -> str:
         """Name a step's target. A ref outweighs any name that came with it."""
@@ -4194,33 +5428,36 @@ class Desktop:
         for step in arguments["steps"]:
             if not step.keys() & {"ref", "target", "x"}:
                 continue
-            if console.ask(f"{compact_json(step)}: point at the right control and press Enter, or n to keep it."):
+            if console.ask(f"{from_record(Step, step)}: point at the right control and press Enter, or n to keep it."):
                 continue
             element = element_at(self.observer.observe().elements, self.observer.platform.pointer())
             if not element:
                 raise ToolError("NOT_FOUND: the user pointed at no control of this window. Ask what they meant.")
-            step.update(ref=element.ref, target=element.name)
+            step.update(ref=element.ref, target=element.name, template="")
         return arguments
 
     def run_batch(self, chosen: Window, steps: list[Step], intent: str) -> Result:
         """Do the steps, and report on each and on what changed."""
-        batch = Batch(self.observer, self.session, intent, self.shown)
+        batch = Batch(self.observer, self.session, self.memory, intent)
         try:
             report = batch.run(steps)
         except ToolError as error:
             return replace(failure(error), window=chosen.title)
-        old = self.told.lines() if self.told else []
         try:
-            self.told = self.observer.observe()
+            snapshot = self.observer.observe()
         except WindowClosedError:
-            self.told = Snapshot(chosen)
-        new = self.told.lines()
-        report.append(str(self.told.window) if new else "The window has closed, or is empty.")
-        report += [f"- {line}" for line in old if line not in new][:20]
-        report += [f"+ {line}" for line in new if line not in old]
+            return Result("\n".join([*report, "The window has closed."]), window=chosen.title)
+        told = self.memory.told.get(snapshot.window.id)
+        old, new = (lines_of(told) + missing_lines(told) if told else []), lines_of(snapshot) + missing_lines(snapshot)
+        self.remember(snapshot)
+        report.append(str(snapshot.window))
+        report += [
+            f"- {line[:100]}" for line in old if line not in new and line.split()[0] not in {n.split()[0] for n in new}
+        ][:10]
+        report += [f"+ {line}" for line in new if line not in old][:MAP_LINES]
         if not batch.changed:
             report.append("Nothing changed.")
-        return Result("\n".join(report), seen=self.told.facts(), idle=not batch.changed, window=chosen.title)
+        return Result("\n".join(report), seen=snapshot.facts(), idle=not batch.changed, window=chosen.title)
 
 
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
@@ -4880,7 +6117,7 @@ def private_ollama(confirm: Callable[[str], object]) -> str:
     folder = HOME / "ollama"
     if not (folder / "models").exists():
         confirm(f"No model server is running. Install Ollama (about 110 MB) in {folder}")
-        provide(["py-rattler>=0.28"], confirm=console.show)
+        provide(["py-rattler>=0.28"], console.show, is_extra=True)
         import rattler
 
         solving = rattler.solve(["conda-forge"], ["ollama"], virtual_packages=rattler.VirtualPackage.detect())
@@ -5684,7 +6921,8 @@ class Workplace:
         self.watch = Watch(log)
         self.session = Session(config, log, TerminalPerson(), before_acting=self.watch.ready)
         self.files = Files(self.session, self.watch)
-        self.shell = Shell(self.session, {})
+        self.has_desktop = has_desktop() and not config.no_desktop
+        self.shell = Shell(self.session, program_variables() if self.has_desktop else {})
 
     def equip(self, starting: list[futures.Future[list[Tool]]]) -> None:
         """Offer our own tools, and those of the MCP servers that are starting."""
@@ -5692,7 +6930,7 @@ class Workplace:
         session.offer([tool(files.read_file), tool(files.search)])
         if not session.config.read_only:
             session.offer([tool(files.edit_file), tool(files.write_file), tool(self.shell.shell)])
-        if has_desktop() and not session.config.no_desktop:
+        if self.has_desktop:
             session.offer(Desktop(session).tools())
         for server in starting:
             session.offer(console.wait("starting MCP servers", server))
@@ -6286,25 +7524,13 @@ def converse(config: Config) -> None:
 
 # ── Replay ──
 
-WORD = r"[^\W\u2e80-\ud7ff]"  # A letter or digit of a script that puts spaces between its words.
 CHOICES = re.compile(r"radio|check|cell|list|option|\d")  # In a role or a name: to click it is to give an answer.
-
-
-def whole_words(text: str) -> str:
-    """Give a pattern that finds a text where it is no part of a longer word or number."""
-    before = rf"(?<!{WORD})" if re.match(WORD, text[0]) else ""
-    after = rf"(?!{WORD})" if re.match(WORD, text[-1]) else ""
-    if text[0].isdigit():
-        before += r"(?<!\d\.)"
-    if text[-1].isdigit():
-        after += r"(?!\.\d)"
-    return before + re.escape(text) + after
 
 
 def substituted(value: Any, swaps: dict[str, str]) -> Any:
     """Copy a call's arguments with each OLD of --set replaced by its NEW."""
     if isinstance(value, dict):
-        fixed = ("do", "x", "y", "notches", "confidence", "offset", "limit", "timeout")
+        fixed = ("do", "template", "x", "y", "notches", "confidence", "offset", "limit", "timeout")
         return {key: item if key in fixed else substituted(item, swaps) for key, item in value.items()}
     if isinstance(value, list):
         return [substituted(item, swaps) for item in value]
@@ -6622,6 +7848,7 @@ def dispatch(config: Config) -> None:
     if config.review:
         return review(find_run(config.review))
     provide(inline_requirements(), partial(console.confirm, yes=config.yes))  # The commands above need no packages.
+    restore_accessibility()
     if config.serve_mcp:
         with summarised(new_log(config, "serve")) as log:
             return McpHost(config, log).serve()

@@ -74,10 +74,6 @@ TUNED = [
         {"squares.py": "print(sum(n * n for n in range(40)))\n"},
         "assert text('answer.txt').strip() == '20540'",
     ),
-]
-
-# These were written after the tuning had ended.
-FRESH = [
     Task(
         "wrong-comparison",
         "is_adult(18) in age.py should be True. Fix it.",
@@ -126,6 +122,43 @@ FRESH = [
         {},
         "from words import longest; assert longest('a rather small one') == 'rather'",
     ),
+    Task(
+        "bump-version",
+        "Bump the version from 1.4.2 to 1.5.0 everywhere in this project.",
+        {
+            "pyproject.toml": '[project]\nname = "kite"\nversion = "1.4.2"\n',
+            "kite/__init__.py": '__version__ = "1.4.2"\n',
+            "README.md": "# kite\n\nFlies well.\n",
+        },
+        "import kite; assert kite.__version__ == '1.5.0' and 'version = \"1.5.0\"' in text('pyproject.toml')",
+    ),
+    Task(
+        "guard-empty",
+        "first_word in src/texts.py crashes on an empty string. It should return None then.",
+        {
+            "src/texts.py": "def first_word(text):\n    return text.split()[0]\n\n\n"
+            "def size(text):\n    return len(text)\n"
+        },
+        "from src.texts import *; assert (first_word(''), first_word('a b'), size('ab')) == (None, 'a', 2)",
+    ),
+    Task(
+        "move-file",
+        "Move notes.txt into a new folder called docs.",
+        {"notes.txt": "buy milk\n", "main.py": "print('hi')\n"},
+        "import os; assert text('docs/notes.txt') == 'buy milk\\n' and not os.path.exists('notes.txt')",
+    ),
+    Task(
+        "unnamed-bug",
+        "The tests fail. Find the bug and fix it. Run them with: python -m unittest",
+        {
+            "bank.py": "class Account:\n    def __init__(self):\n        self.balance = 0\n\n"
+            "    def deposit(self, amount):\n        self.balance -= amount\n",
+            "test_bank.py": "import unittest\nfrom bank import Account\n\n\nclass T(unittest.TestCase):\n"
+            "    def test_deposit(self):\n        a = Account()\n        a.deposit(5)\n"
+            "        self.assertEqual(a.balance, 5)\n",
+        },
+        "from bank import Account; a = Account(); a.deposit(2); a.deposit(3); assert a.balance == 5",
+    ),
 ]
 
 MCP = [
@@ -164,6 +197,24 @@ DESKTOP = [
         form=[["entry:Name"], ["entry:City"], ["button:Reset", "button:Apply"]],
         started=True,
     ),
+    Task(
+        "tick-a-box",
+        "In the Example window, tick Newsletter.",
+        {},
+        """assert re.findall(r'"check", (.*)]', text('../record')) == ['"Newsletter", true']""",
+        flags=["--window", "Example"],
+        form=[["check:Reminders"], ["check:Newsletter"]],
+        started=True,
+    ),
+    Task(
+        "copy-a-code",
+        "The Example window shows a booking code. Save that code in code.txt.",
+        {},
+        "assert 'QX417' in text('code.txt')",
+        flags=["--window", "Example"],
+        form=[["label:Thank you"], ["label:Booking code: QX417"], ["button:Done"]],
+        started=True,
+    ),
 ]
 
-GROUPS = {"tuned": TUNED, "fresh": FRESH, "mcp": MCP, "desktop": DESKTOP}
+GROUPS = {"tuned": TUNED, "mcp": MCP, "desktop": DESKTOP}

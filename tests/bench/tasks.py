@@ -155,6 +155,7 @@ def attempt(agent, task, options, imposed, scratch):
         "task": task.name,
         "solved": is_solved(task, project),
         "ended": ended,
+        "status": process.returncode,
         "seconds": round(seconds, 1),
         "steps": meter.steps,
         "in": meter.tokens_in,
@@ -175,8 +176,18 @@ def report(records):
                 )
                 limits = [sum(one["ended"] == limit for one in own) for limit in ("step limit", "time cap")]
                 figures = [f"{read:,}", f"{written:,}", f"{seconds:.0f}", f"{60 * solved / seconds:.2f}"]
+                figures.append(sum(one["status"] == 0 and not one["solved"] for one in own))
                 rows.append([group, agent, f"{solved} of {len(own)}", *figures, *limits])
-    header = ["Tasks", "Agent", "Solved", "Tokens in", "Tokens out", "Seconds", "Solved a minute"]
+    header = [
+        "Tasks",
+        "Agent",
+        "Solved",
+        "Tokens in",
+        "Tokens out",
+        "Seconds",
+        "Solved a minute",
+        "Failed with status 0",
+    ]
     table([*header, "Hit step limit", "Hit time cap"], rows)
 
 
@@ -204,7 +215,7 @@ def main():
                 if agent not in done and (not task.flags or agent not in AGENTS[1:]):
                     records.append(record := attempt(agent, task, options, imposed, Path(scratch)))
                     print(json.dumps(record), file=file)
-                    print(*(f"{key}={record[key]}" for key in list(record)[:8]), file=sys.stderr)
+                    print(*(f"{key}={record[key]}" for key in list(record)[:9]), file=sys.stderr)
     report(records)
     print(f"Model {options.model}, context {CONTEXT}, temperature {options.temperature:g},", end=" ")
     print(f"at most {options.max_steps} steps and {options.seconds:g} s a task. {conditions()}")

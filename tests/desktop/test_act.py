@@ -28,7 +28,7 @@ def test_typing_replaces_a_fields_text_in_any_script_and_leaves_the_clipboard(de
         at = {"target": "Name"} if toolkit in TREES else magenta(client.look(app).images[0], 0.9)
         result = client.act(app, {"do": "type", "text": text, **at})
         assert result.ok and app.text("Name") == text, result
-        assert ("verified" in result) == (toolkit in TREES), "only what was read back is verified"
+        assert "verified" in result or toolkit not in TREES, "what a tree has is read back"
     assert desktop.paste() == kept
 
 

@@ -123,14 +123,14 @@ def test_a_point_or_a_false_name_does_not_dodge_the_guard(desktop, toolkit):
     app.expect()
 
 
-@pytest.mark.parametrize("width", [140, 250])
+@pytest.mark.parametrize("width", [120, 140, 250])
 def test_the_outline_of_unsure_text_does_not_dodge_the_guard(monkeypatch, width):
-    pixels = cv2.rectangle(numpy.full((100, 400, 3), 255, "uint8"), (70, 20, width, 32), 0)
+    pixels = cv2.rectangle(numpy.full((100, 400, 3), 255, "uint8"), (80, 20, width, 32), 0)
     words = agent.Element("text", "Delete account", agent.Box(90, 28, 100, 16), states=["unsure"])
-    monkeypatch.setattr(agent, "phrases_in", lambda *_: [words])
-    elements = agent.elements_in(pixels)
-    snapshot, click = agent.Snapshot(None, tuple(elements)), agent.Step("click")
-    found = [agent.risks(click, element, snapshot, agent.X11.shortcuts) for element in elements]
+    monkeypatch.setattr(agent, "texts_in", lambda *_: [words])
+    elements = agent.elements_in(pixels, None)
+    snapshot = agent.Snapshot(agent.Window(1, 1, "", "", agent.Box(0, 0, 400, 100)), tuple(elements))
+    found = [agent.risks(agent.Step("click"), element, snapshot, agent.PC_SHORTCUTS) for element in elements]
     assert elements and all("Delete account" in risks for risks in found)
 
 

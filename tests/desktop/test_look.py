@@ -147,10 +147,10 @@ def test_a_name_found_by_sight_is_not_taken_for_one_that_differs_in_a_digit(desk
 
 @pytest.mark.parametrize(
     ("program", "toolkit", "step"),
-    [("tesseract", "tk", click("Name")), ("xdotool", "gtk3", key("a")), ("xclip", "gtk3", type_in("", "你好"))],
+    [("xdotool", "gtk3", key("a")), ("xclip", "gtk3", type_in("", "你好"))],
 )
 def test_a_missing_program_is_named_with_its_install_command(desktop, tmp_path, program, toolkit, step):
-    for other in {"tesseract", "xdotool", "xclip"} - {program}:
+    for other in {"xdotool", "xclip"} - {program}:
         os.symlink(shutil.which(other), tmp_path / other)
     app, client = desktop.served(toolkit, ["entry:Name"], env={"PATH": str(tmp_path)})
     result = client.act(app, step)

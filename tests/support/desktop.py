@@ -94,7 +94,7 @@ class Desktop:
     """Xvfb, a session bus, the accessibility bus and openbox. `env` joins it; `variables` is what that adds."""
 
     def __init__(self, size="1920x1080"):
-        needs("Xvfb", "openbox", "dbus-daemon", "dbus-send", "xdotool", "xprop", "xwininfo", "xclip", "tesseract")
+        needs("Xvfb", "openbox", "dbus-daemon", "dbus-send", "xdotool", "xprop", "xwininfo", "xclip")
         self.size, self.processes, self.lasting = size, [], 0
         self.folder = Path(tempfile.mkdtemp(prefix="desk"))  # A socket's path must be short.
         self.log = (self.folder / "log").open("ab")
