@@ -1515,6 +1515,17 @@ class Source:
                 f"The file is in {self.encoding}, which has no {lacking!r}. Write it another way."
             ) from None
 
+    def respelt(self, new: bytes, old: bytes) -> bytes:
+        """Where an encoding has two codes for a character, give it the one that it had in the replaced bytes."""
+        text = old.decode(self.encoding, "replace")
+        if text.encode(self.encoding, "replace") == old:
+            return new
+        ends = accumulate(len(character.encode(self.encoding, "replace")) for character in text)
+        codes = {character: old[start:end] for character, (start, end) in zip(text, pairwise([0, *ends]))}
+        return b"".join(
+            codes.get(character) or character.encode(self.encoding) for character in new.decode(self.encoding)
+        )
+
     def edited(self, edits: list[Edit]) -> bytes:
         """Give the bytes to store. They are spliced, since some codes do not survive decoding and encoding."""
         if self.encoding == "utf-8":
@@ -1524,7 +1535,8 @@ class Source:
         for edit in edits:
             stored_start = stored_end + len(self.encoded(self.text[position : edit.start]))
             stored_end = stored_start + len(self.encoded(self.text[edit.start : edit.end]))
-            stored_edits.append(Edit(stored_start, stored_end, self.encoded(edit.new)))
+            new = self.respelt(self.encoded(edit.new), self.stored[stored_start:stored_end])
+            stored_edits.append(Edit(stored_start, stored_end, new))
             position = edit.end
         result = applied(self.stored, stored_edits)
         if result.decode(self.encoding, "replace").encode() != applied(self.text, edits):
@@ -1677,9 +1689,10 @@ LINE_END = re.compile(rb"(?>\r\n?|(?<!\r)\n)")  # Never half of a CRLF.
 ANY_SPACE = rb"(?: |\xc2\xa0|\xe2\x80\xaf)"  # Plain, no-break or narrow no-break.
 PLACEHOLDER = re.compile(  # A comment that stands for text which a model did not care to repeat.
     r"""(?ix) ^ \s* (?= \# | // | /\* | <!-- | -- | ; | \{/\* | \[ | \( | \.\.\. | … )
-    ( (?= .* (\.\.\. | …) ) .* \b (rest | remain\w* | existing | unchanged | omitted | previous | original | other | same) \b
+    ( (?= .* (\.\.\. | …) )
+      .* \b (rest | remain\w* | existing | unchanged | omitted | previous | original | other | same) \b
     | \W* (keep\ )? (the\ )? (rest | remaining | existing | everything\ else | (all\ )? other)
-      \b .{0,40} \b (unchanged | omitted | the\ same | as\ before | as\ is | here) \W* $
+      \b .{0,40} \b (unchanged | omitted | the\ same | as\ before | as\ is | here | for\ brevity) \W* $
     | \W* rest\ of\ (the\ )? (code | file) \W* $
     | .* (其余 | 其他 | 以下 | 原有) .* (省略 | 不变) )
     """
@@ -2848,7 +2861,7 @@ class Tree(Protocol):
         """Scroll an element into view."""
 
     def cell(self, sheet: Element, row: int, column: int) -> Element | None:
-        """Fetch a cell of a spreadsheet, empty or not. Both numbers start at 0."""
+        """Fetch a sheet's cell, empty or not, counting from 0. It is "focused" if keys reach it alone."""
 
 
 class Platform(Protocol):
@@ -2965,9 +2978,10 @@ Handle = tuple[str, str]  # A node's application on the bus, and its path.
 ATSPI_ROLES = {"push button": "button", "text": "entry", "text box": "entry", "spin button": "entry", "canvas": "icon"}
 ATSPI_STATES = {4: "checked", 10: "expanded", 12: "focused", 23: "selected", 39: "default"}  # By AtspiStateType.
 ATSPI_ENABLED = 1 << 8 | 1 << 24  # Toolkits set "enabled", "sensitive" or both.
-ATSPI_SELECTED = 1 << 23
+ATSPI_EDITABLE = 1 << 7
+ATSPI_FOCUSED = 1 << 12
 ATSPI_SHOWING = 1 << 25
-ATSPI_VISIBLE = 1 << 30
+ATSPI_MAY_SHOW = 1 << 30 | 1 << 22  # "visible", or "selectable", which is all that a row off screen has.
 ATSPI_PASSWORD_ROLE = 40
 ATSPI_LABELLED_BY = 2
 ATSPI_REGISTRY = ("org.a11y.atspi.Registry", "/org/a11y/atspi/accessible/root")
@@ -3154,7 +3168,9 @@ class AtspiWalk:
         states = await self.bus.states(handle)
         shows = bool(states & ATSPI_SHOWING) or self.quirks.hides_by_contains
         if not shows:
-            is_scrolled_away = place.scrolls and (states & ATSPI_VISIBLE or parent.role in LISTS)
+            is_scrolled_away = (
+                place.scrolls and states & ATSPI_MAY_SHOW and parent.role != "scroll pane"
+            )  # Not its bars.
             if not (is_scrolled_away and self.whole):
                 parent.unseen += bool(is_scrolled_away)
                 return
@@ -3186,6 +3202,8 @@ class AtspiWalk:
         if not states & ATSPI_ENABLED:
             words.append("disabled")
         role = "sheet" if node.size > SHEET_SIZE else ATSPI_ROLES.get(node.role, node.role)
+        if role == "combo box" and states & ATSPI_EDITABLE and self.quirks.is_browser:  # As its address bar is.
+            role = "entry"
         return Element(role, name, box, (handle[0], handle[1]), words, is_number=node.role == "spin button")
 
     async def is_phantom(self, handle: Handle, node: Basics) -> bool:
@@ -3209,6 +3227,8 @@ class AtspiWalk:
     async def children(self, element: Element, node: Basics) -> list[Handle]:
         """List a node's children; or if there are too many, those that may show."""
         handle = element.handle
+        if element.role == "combo box" and self.quirks.is_browser and "expanded" not in element.states:
+            return []  # Its list says that it shows.
         if node.size <= MANY_CHILDREN:
             return await self.bus.children(handle) if node.size else []
         if self.whole and element.role == "sheet":
@@ -3271,9 +3291,8 @@ class AtspiWalk:
                 element.role = "password"
             else:
                 element.value = await self.text_of(handle)
-        elif node.role in PROSE:
-            text = (await self.text_of(handle)).replace("\ufffc", "").strip()  # U+FFFC stands for a child.
-            element.value = "" if text == element.name != "" and element.role != "sheet cell" else text
+        elif node.role in PROSE or (node.role == "label" and self.quirks.is_browser):
+            await self.read_prose(element)
         elif element.role in ("slider", "progress bar"):
             element.value = f"{await self.bus.get(handle, 'Value.CurrentValue') or 0:g}"
         elif element.role == "combo box":
@@ -3283,6 +3302,16 @@ class AtspiWalk:
             element.name = await self.label_of(handle)
         elif not element.name and element.is_pressable():
             element.name = await self.bus.get(handle, "Accessible.Description") or ""
+
+    async def read_prose(self, element: Element) -> None:
+        """Read running text. What can be typed over is a value, and the rest is a name."""
+        text = (await self.text_of(element.handle)).replace("\ufffc", "").strip()  # U+FFFC stands for a child.
+        if element.role in ("sheet cell", "paragraph") or (element.name and element.role in ("table cell", "heading")):
+            element.value = "" if text == element.name and element.role != "sheet cell" else text
+        else:
+            element.name = text or element.name  # A browser puts a field's value in the name of the label round it.
+        if element.role == "section" and text:
+            element.role = "label"
 
     async def text_of(self, handle: Handle) -> str:
         """Read a node's text. GTK 4 gives none unless it is told the length."""
@@ -3381,9 +3410,7 @@ class Atspi:
         frames = [handle for handle, top in tops.items() if handle not in popups and is_frame_of(window, top)]
         if not frames:
             return
-        handle = min(
-            frames, key=lambda frame: (tops[frame].name != window.title, abs(tops[frame].extents.x - window.box.x))
-        )
+        handle = min(frames, key=lambda frame: misfit(window, tops[frame]))
         extents = tops[handle].extents
         scale = max(1, round(window.box.width / max(1, extents.width)))  # Toolkits report logical pixels.
         origin = gtk4_origin(window.box, extents, scale) if quirks.counts_from_window else (0, 0)
@@ -3450,7 +3477,9 @@ class Atspi:
         return False
 
     def focus(self, element: Element) -> bool:
-        """Give a control the focus."""
+        """Give a control the focus. A cell would otherwise share it with all that is selected."""
+        if element.role == "sheet cell":
+            self.operate(self.run(self.bus.get(element.handle, "Accessible.Parent")), "Selection.ClearSelection")
         return self.operate(element.handle, "Component.GrabFocus")
 
     def reveal(self, element: Element) -> bool:
@@ -3464,7 +3493,8 @@ class Atspi:
         if not handle:
             return None
         text = self.run(AtspiWalk(self.bus, Quirks(), (0, 0), whole=False).text_of(handle))
-        states = ["selected"] if self.run(self.bus.states(handle)) & ATSPI_SELECTED else []
+        is_alone = (self.run(self.bus.get(sheet.handle, "Selection.NSelectedChildren")) or 0) <= 1
+        states = ["focused"] if self.run(self.bus.states(handle)) & ATSPI_FOCUSED and is_alone else []
         return Element("sheet cell", cell_address(row, column), sheet.box, tuple(handle), states, value=text)
 
     def operate(self, handle: Handle, method: str, signature: str = "", *arguments: object) -> bool:
@@ -3477,8 +3507,15 @@ class Atspi:
 
 
 def is_frame_of(window: Window, top: Basics) -> bool:
-    """Tell whether a top-level node may be a window. Either may have more to its title than the other."""
-    return bool(top.role) and (window.title.startswith(top.name) or top.name.startswith(window.title))
+    """Tell whether a top-level node may be a window: by its title, or by its place, as a message box must be known."""
+    has_title = window.title.startswith(top.name) or top.name.startswith(window.title)
+    has_place = top.extents.around(window.box).area < 1.3 * min(top.extents.area, window.box.area)
+    return bool(top.role) and (has_title or has_place)
+
+
+def misfit(window: Window, top: Basics) -> tuple[bool, int]:
+    """Rank the nodes that may be a window, the likeliest first."""
+    return top.name != window.title, sum(abs(ours - theirs) for ours, theirs in zip(window.box, top.extents))
 
 
 def gtk4_origin(window: Box, frame: Box, scale: int) -> Point:
@@ -3746,8 +3783,9 @@ def name_fields(parent: Element) -> None:
             continue
         if element.handle or element.box.is_on_line_of(label.box) or abs(element.box.x - label.box.x) < ALIGNED:
             element.name = label.name
-    if parent.name and parent.role in ("panel", "combo box"):  # Its name is meant for the one field within it.
-        within = [element for element in parent.descendants() if element.is_field()]
+    if parent.name and parent.role in ("panel", "combo box", "tool bar"):  # It may be meant for one control within.
+        controls = [element for element in parent.descendants() if element.is_field() or element.is_pressable()]
+        within = [element for element in controls if element.is_field()] or controls
         if len(within) == 1 and not within[0].name:
             within[0].name = parent.name
 
@@ -3994,6 +4032,7 @@ class Snapshot:
     elements: tuple[Element, ...] = ()
     complete: bool = True
     unseen: int = 0  # At least this many elements lie off screen.
+    picked: str = ""  # What we have selected ourselves, should the tree not say.
 
     def focused(self) -> Element | None:
         """Find the innermost element that has the focus."""
@@ -4007,6 +4046,14 @@ class Snapshot:
         """Tell whether any element's line holds a text, in any case."""
         return any(text.casefold() in str(element).casefold() for element in self.elements)
 
+    def blind_areas(self) -> list[Box]:
+        """List where only sight can tell what shows: a window with no tree, or a large view that is empty in it."""
+        if not self.elements:
+            return [self.window.box]
+        panes = [element for element in self.elements if element.role.endswith(("scroll pane", "directory pane"))]
+        views = [view for pane in panes for view in pane.children if view.role in ("panel", "drawing area")]
+        return [view.box for view in views if not view.children and view.box.area > self.window.box.area / 4]
+
     def selected(self) -> list[str]:
         """Name the rows, files or cells that are selected."""
         chosen = [element for element in self.elements if "selected" in element.states]
@@ -4014,7 +4061,8 @@ class Snapshot:
             element for element in chosen if element.role.endswith(("cell", "icon", "list item", "tree item", "row"))
         ]
         names = (part.name for item in items for part in item.walk())
-        return list(dict.fromkeys(filter(None, names)))
+        selected = list(dict.fromkeys(filter(None, names)))
+        return [self.picked] if self.picked and self.picked not in selected else selected
 
     def facts(self) -> list[str]:
         """Give what replay compares: the map, without its refs or the focus."""
@@ -4174,13 +4222,14 @@ class Observer:
         elements = self.index(root, whole=whole)
         return Snapshot(self.window, elements, complete, sum(element.unseen for element in elements))
 
-    def with_sight(self, snapshot: Snapshot) -> Snapshot:
-        """Add what the pixels show, wherever the tree shows nothing."""
+    def with_sight(self, snapshot: Snapshot, within: Box | None = None) -> Snapshot:
+        """Add what the pixels show, in all the window or `within` a part, wherever the tree shows nothing."""
         photo = self.last_sight = self.uncovered_photo()
         leaves = [element for element in snapshot.elements if not element.children and element.is_listed()]
-        found = elements_in(photo.pixels, self.ocr)
+        area = within if within and photo.area.around(within) == photo.area else photo.area
+        found = elements_in(crop(photo.pixels, area.relative_to(photo.area)), self.ocr)
         for element in found:
-            element.box = element.box.moved(photo.area.x, photo.area.y)
+            element.box = element.box.moved(area.x, area.y)
         found = [element for element in found if not element_at(leaves, element.box.centre)]
         added = self.index(Element("window", "", self.window.box, children=found))
         # Text at the left of an outline is a field's only if the outline has a label. Else it is a row of a list.
@@ -4188,9 +4237,12 @@ class Observer:
         return replace(snapshot, window=self.window, elements=snapshot.elements + added)
 
     def observe(self) -> Snapshot:
-        """Read the window by its tree, or by sight if it has none."""
+        """Read the window by its tree, and by sight where that is blind."""
         snapshot = self.read()
-        return snapshot if snapshot.elements else self.with_sight(snapshot)
+        if not snapshot.elements:
+            return self.with_sight(snapshot)
+        blind = snapshot.blind_areas()
+        return self.with_sight(snapshot, blind[0]) if blind else snapshot
 
     def index(self, root: Element, *, whole: bool = False) -> tuple[Element, ...]:
         """Tidy a tree and give out refs. An element keeps its ref only while it keeps its role, name and row."""
@@ -4576,9 +4628,10 @@ def question_in(snapshot: Snapshot) -> str:
     in_controls = {part for element in snapshot.elements if element.is_pressable() for part in element.walk()}
     prose = [element for element in snapshot.elements if element.role in ("label", "text", "static", *PROSE)]
     texts = [element.name or element.value for element in prose if element not in in_controls]
-    if sum(map(bool, texts)) > MESSAGE_TEXTS:
+    texts = [text for text in texts if text and not text.endswith((":", "："))]  # Those name fields.
+    if len(texts) > MESSAGE_TEXTS:
         texts = [text for text in texts if re.search("[?？]", text)]
-    return " ".join(filter(None, texts))[:500]
+    return " ".join(texts)[:500]
 
 
 def subject_of(control: Element | None, snapshot: Snapshot) -> str:
@@ -4590,7 +4643,10 @@ def subject_of(control: Element | None, snapshot: Snapshot) -> str:
     ]
     if control and any_of("sends").search(control.name):
         return control.row or "; ".join(filled[-5:])
-    return (control.row if control else "") or ", ".join(snapshot.selected()[:10]) or "; ".join(filled[-5:])
+    is_in_row = control and "menu" not in control.role
+    return (
+        (control.row if control and is_in_row else "") or ", ".join(snapshot.selected()[:10]) or "; ".join(filled[-5:])
+    )
 
 
 def conceal_password(log: Log, step: Step, targets: Iterable[Element | None]) -> None:
@@ -4613,6 +4669,7 @@ class Memory:
     shown: Photo | None = None  # The last picture that it had, to which its points refer.
     sighted: tuple[Snapshot, Photo] | None = None  # The last reading by sight, from which templates are cut.
     trail: list[Step] = field(default_factory=list)  # The steps that opened the menus which are open now.
+    picked: str = ""  # The item that was clicked last, on which a menu or a key would act.
     vouched: str = ""  # What the person has just allowed to be deleted or sent, should the application ask again.
 
 
@@ -4724,23 +4781,33 @@ class Finder:
         return cell and replace(cell, states=["off screen"])
 
     def await_target(self, step: Step) -> Snapshot:
-        """Wait briefly for a target to appear in the tree, or be enabled. If it does not, look further."""
-        deadline = time.monotonic() + 2
-        has_searched = False
+        """Give a snapshot that has a step's target, if one can be had. A menu or a dialog may be just opening."""
+        snapshot = self.await_in_tree(step, 0.3)
+        if not snapshot.elements:
+            return self.by_sight(step, snapshot)
+        if not candidates(step, snapshot) and not self.sheet_cell(step, snapshot):
+            if snapshot.blind_areas() and candidates(step, seen := self.observer.observe()):
+                return seen
+            if snapshot.unseen and (scrolled := self.scroll_to(step)):
+                return scrolled
+        if not self.is_ready(step, snapshot):
+            snapshot = self.await_in_tree(step, 1.7)
+        return (
+            snapshot if candidates(step, snapshot) or self.sheet_cell(step, snapshot) else self.by_sight(step, snapshot)
+        )
+
+    def is_ready(self, step: Step, snapshot: Snapshot) -> bool:
+        """Tell whether a step's target is there, and enabled."""
+        found = candidates(step, snapshot)
+        return any("disabled" not in element.states for element in found) or bool(self.sheet_cell(step, snapshot))
+
+    def await_in_tree(self, step: Step, seconds: float) -> Snapshot:
+        """Read the tree until a step's target is ready, or the time is up. Give the last reading."""
+        deadline = time.monotonic() + seconds
         while True:
             snapshot = self.observer.read()
-            found = candidates(step, snapshot)
-            if any("disabled" not in element.states for element in found) or self.sheet_cell(step, snapshot):
+            if not snapshot.elements or self.is_ready(step, snapshot) or time.monotonic() > deadline:
                 return snapshot
-            if not snapshot.elements:
-                return self.by_sight(step, snapshot)
-            # A menu or a dialog that is just opening may hold the target, so that is given a moment first.
-            if not found and snapshot.unseen and not has_searched and time.monotonic() > deadline - 1.5:
-                has_searched = True
-                if away := self.scroll_to(step):
-                    return away
-            if time.monotonic() > deadline:
-                return snapshot if found else self.by_sight(step, snapshot)
             time.sleep(0.01)
 
     def scroll_to(self, step: Step) -> Snapshot | None:
@@ -4977,7 +5044,7 @@ class Typist:
         def is_selected() -> bool:
             snapshot, cell = self.observer.read(), fetch()
             has_focus = any(element.role == "sheet" and "focused" in element.states for element in snapshot.elements)
-            return bool(cell and has_focus and "selected" in cell.states and {*snapshot.selected()} <= {cell.name})
+            return bool(cell and has_focus and "focused" in cell.states and {*snapshot.selected()} <= {cell.name})
 
         if not (self.hand.by_tree(partial(self.tree.focus, fetch() or self.target)) and poll(is_selected, 2)):
             raise ToolError(
@@ -5103,18 +5170,29 @@ class Batch:
             raise ToolError("DENIED: give a ref, target or x and y; and for a control with no name, an intent.")
         if isinstance(step, OpenMenu) and target and any(item.is_listed() for item in target.descendants()):
             return "verified"  # This menu is open already, and a click would shut it.
-        if self.ask(step, risks(step, target, snapshot, self.platform.shortcuts)):
+        if self.ask(step, risks(step, target, replace(snapshot, picked=self.memory.picked), self.platform.shortcuts)):
             return self.perform(step)  # Answering took time and moved the focus, so everything is found anew.
         photo = self.observer.photo()
         logged = for_replay(step, target, snapshot, photo)
         picture = marked_picture(photo, [target] if target else [])
         status = self.wait(step.text) if step.do == "wait" else self.carry_out(step, target)
         self.session.log.write(StepEvent(vars(logged), str(replace(logged, ref="")), [picture], status))
-        is_in_menu = step.do.endswith("click") and self.platform.popups(self.observer.window)
-        self.memory.trail = [*self.memory.trail, logged] if is_in_menu else []
-        if step.do != "wait" and not self.accepted:
-            self.memory.vouched = ""
+        if step.do != "wait":
+            self.remember(logged, target)
         return status
+
+    def remember(self, step: Step, target: Element | None) -> None:
+        """Note what a step leaves standing: open menus, a selected item, and any permission that it was given."""
+        memory, is_click = self.memory, step.do.endswith("click")
+        was_in_menu = bool(memory.trail)
+        is_in_menu = is_click and self.platform.popups(self.observer.window)
+        memory.trail = [*memory.trail, step] if is_in_menu else []
+        if is_click and target and not (target.is_pressable() or target.is_field() or was_in_menu):
+            memory.picked = target.name
+        elif not is_in_menu:
+            memory.picked = ""
+        if not self.accepted:
+            memory.vouched = ""
 
     def is_cornered(self) -> bool:
         """Tell whether the person has pushed the pointer into a corner of a screen."""
@@ -5224,9 +5302,11 @@ LESSON_WIDTH = 600
 
 def says_nothing_new(element: Element, window: Window) -> bool:
     """Tell whether an element only holds others, under the window's title or under the name of one of them."""
+    if element.role == "tool bar" and not element.children:
+        return True
     if not element.children or element.value or element.is_pressable() or element.role in SETTABLE:
         return False
-    names = (window.title, *(part.name for part in element.descendants() if part.role in SETTABLE))
+    names = (window.title, *(part.name for part in element.descendants()))
     return element.name in names
 
 
@@ -5244,7 +5324,11 @@ def tool_bar_line(bar: Element) -> tuple[str, set[Element]]:
 def lines_of(snapshot: Snapshot) -> list[str]:
     """Give the lines of a window's map, with nothing said twice."""
     lines = []
-    field_names = {plain_name(element.name) for element in snapshot.elements if element.role in SETTABLE}
+    field_names = {
+        plain_name(element.name)
+        for element in snapshot.elements
+        if element.role in (*SETTABLE, "check box", "radio button")
+    }
     summed_up: set[Element] = set()
     for element in snapshot.elements:
         if element.role == "tool bar":
@@ -5253,6 +5337,8 @@ def lines_of(snapshot: Snapshot) -> list[str]:
                 lines.append(line)
                 summed_up |= buttons
                 continue
+        if element.role == "combo box":
+            summed_up.update(arrow for arrow in element.descendants() if arrow.role.endswith("button"))
         is_fields_label = element.role == "label" and plain_name(element.name) in field_names
         if element.is_listed() and not (
             element in summed_up or is_fields_label or says_nothing_new(element, snapshot.window)
@@ -5353,11 +5439,14 @@ class Desktop:
     def map(self, chosen: Window, find: str, root: str, *, image: bool) -> Result:
         """Describe the window in text, and in a numbered picture too if that is asked for or the tree has nothing."""
         snapshot = searched = self.observer.read()
+        if snapshot.elements and snapshot.blind_areas() and not image:
+            snapshot = searched = self.observer.observe()
         if find and missing_lines(snapshot):
             searched = self.observer.read(whole=True)
         pictures = []
         if image or not searched.shows(find):
-            snapshot = self.observer.with_sight(snapshot)
+            in_tree = tuple(element for element in snapshot.elements if element.handle)
+            snapshot = self.observer.with_sight(replace(snapshot, elements=in_tree))
             searched = searched if find and searched.shows(find) else snapshot
             self.memory.shown = self.observer.last_sight
             leaves = [element for element in snapshot.elements if element.is_listed() and not element.children]
