@@ -5,8 +5,9 @@ import re
 import shlex
 
 import pytest
+from support.desktop import click
 from support.mcp_peers import Mock, configure
-from support.person import PAUSE, reply
+from support.person import PAUSE, act, reply
 from support.runner import finish, posix_only, until
 from support.server import call, edit, read, shell, text_of, write
 from support.terminal import answering
@@ -147,6 +148,14 @@ def test_set_replaces_whole_words_wherever_they_are_written_run_or_sent(deskhand
     written = [(template.parent / name).read_text() for name in ("2027-03-04.txt", "template", "who")]
     assert written == ["7, Anna, 7's 9 17 7.5 x7 (9) 2027-03-04 2027-01-021 日期2027-03-04\n", "2027-03-04\n", "7\n"]
     assert mock.heard("tools/call")[-1]["params"]["arguments"] == {"who": ["7"], "count": 9}
+
+
+def test_set_replaces_what_is_chosen_in_a_window(deskhand, desktop):
+    deskhand.env |= desktop.variables
+    app = desktop.form("gtk3", ["check:Monday", "check:Tuesday"], title="Rota")
+    deskhand.do(act(app, click("Monday")), flags=["--yes", "--window", "Rota"])
+    assert replay(deskhand, "--window", "Rota", "--set", "Monday", "Tuesday").returncode == 0
+    app.expect(["check", "Monday", True], ["check", "Tuesday", True])
 
 
 def test_an_old_that_occurs_nowhere_is_a_usage_error_and_nothing_runs(deskhand):
