@@ -13,11 +13,15 @@
 #     "charset-normalizer>=3.4",
 #     "pillow>=11.0",
 #     "socksio>=1.0",
-#     "mss>=10.2; sys_platform == 'linux'",
+#     "mss>=10.2",
 #     "numpy>=1.26",
 #     "opencv-python-headless>=4.10",
 #     "dbus-fast>=2.44; sys_platform == 'linux'",
 #     "python-xlib>=0.33; sys_platform == 'linux'",
+#     "pyautogui>=0.9.54; sys_platform == 'win32'",
+#     "pyobjc-framework-ApplicationServices>=10.3; sys_platform == 'darwin'",
+#     "pyperclip>=1.9; sys_platform == 'win32' or sys_platform == 'darwin'",
+#     "xa11y==0.15.4; sys_platform == 'darwin' or (sys_platform == 'win32' and platform_machine == 'AMD64')",
 # ]
 # ///
 """Deskhand: a coding agent that also operates desktop programs and speaks MCP, and asks before it acts.
@@ -68,6 +72,7 @@ import shlex
 import shutil
 import signal
 import stat
+import struct
 import subprocess
 import textwrap
 import threading
@@ -76,7 +81,7 @@ import unicodedata
 import warnings
 from argparse import ArgumentParser, ArgumentTypeError
 from bisect import bisect
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent import futures
 from contextlib import ExitStack, closing, contextmanager, redirect_stderr, redirect_stdout, suppress
@@ -89,8 +94,11 @@ from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, Protoc
 from urllib.parse import quote, urlsplit
 
 if TYPE_CHECKING:  # Libraries are imported where they are needed, so each command pays only for what it uses.
+    from multiprocessing.connection import Connection
+
     import httpx2
     import openai
+    import xa11y
     from cv2.typing import MatLike as Pixels
     from dbus_fast.aio import MessageBus
     from PIL import Image
@@ -214,6 +222,7 @@ class Config:
     read_only: bool
     allow_edits: bool
     runs: bool
+    doctor: bool
     is_model_typed: bool  # As against being a default, which a resumed run's own model beats.
     context: int  # From AGENT_CONTEXT. With 0, the server says.
     timeout: float  # From AGENT_TIMEOUT: how many seconds a model or an MCP server may stay silent.
@@ -221,7 +230,7 @@ class Config:
 
 def some_text(text: str) -> str:
     """Refuse an empty value, which is most often a variable that was not set."""
-    if not text:
+    if not text.strip():
         raise ArgumentTypeError("it must not be empty")
     return text
 
@@ -258,6 +267,7 @@ def option_parser() -> ArgumentParser:
     on_run("--replay", help="repeat a run's calls, with no model")
     on_run("--review", help="write a page that shows a run")
     commands.add_argument("--runs", action="store_true", help="list this folder's runs")
+    commands.add_argument("--doctor", action="store_true", help="check this machine, and change nothing")
     commands.add_argument("--serve-mcp", action="store_true", help="serve look and act to another agent")
     return parser
 
@@ -278,8 +288,8 @@ def read_settings() -> Json:
             why = "`yes` must be given anew for each run" if key == "yes" else f"there is no setting `{key}`"
             raise Stop(f"Fix {path}: {why}. The settings are {', '.join(SETTINGS)}.", BAD_USAGE)
         kind, wanted = SETTINGS[key]
-        has_bad_item = isinstance(value, list) and not all(item and isinstance(item, str) for item in value)
-        if type(value) is not kind or value == "" or has_bad_item:
+        has_bad_item = isinstance(value, list) and not all(isinstance(item, str) and item.strip() for item in value)
+        if type(value) is not kind or not str(value).strip() or has_bad_item:
             raise Stop(f"Fix {path}: `{key}` must be {wanted}.", BAD_USAGE)
     return {key.replace("-", "_"): value for key, value in settings.items()}
 
@@ -296,7 +306,9 @@ def read_config() -> Config:
     """Read the options. Flags win over variables, and those over settings."""
     parser = option_parser()
     options = parser.parse_intermixed_args()  # Once for what was typed, and for --help whatever the settings hold.
-    has_other_command = options.undo or options.replay or options.review or options.runs or options.serve_mcp
+    has_other_command = (
+        options.undo or options.replay or options.review or options.runs or options.doctor or options.serve_mcp
+    )
     if has_other_command and (options.task or options.check):
         parser.error("a task and --check go only with a new run or --resume. To change a replay, see --set")
     if options.set and not options.replay:
@@ -1892,6 +1904,15 @@ def replace_file(log: Log, path: Path, before: bytes | None, after: bytes | None
     return change
 
 
+def changes_by_file(events: Iterable[Event]) -> dict[Path, list[ChangeEvent]]:
+    """Gather what the file tools did to each file, in order."""
+    changes: dict[Path, list[ChangeEvent]] = {}
+    for event in events:
+        if isinstance(event, ChangeEvent):
+            changes.setdefault(Path(event.file), []).append(event)
+    return dict(sorted(changes.items()))
+
+
 # ── Walking a folder ──
 
 MOST_SURVEYED = 500_000
@@ -2002,14 +2023,21 @@ class Watch:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Watch for the length of a block. Stock is taken in the background, while the model thinks."""
-        stock = self.stock = threads.submit(survey, self.folder)
-        self.has_acted = False
-        self.own = {}
+        self.stock = threads.submit(survey, self.folder)
         try:
             yield
         finally:
-            if self.has_acted and (changed := self.changes(stock.result(), survey(self.folder))):
+            self.report()
+
+    def report(self) -> None:
+        """Log what has changed since stock was taken, and take it anew."""
+        if self.stock and self.has_acted:
+            before = self.stock.result()
+            self.stock = threads.submit(survey, self.folder)
+            if changed := self.changes(before, self.stock.result()):
                 self.log.write(DiskEvent(changed))
+        self.has_acted = False
+        self.own = {}
 
     def ready(self) -> None:
         """Wait until stock is taken, since something is about to run."""
@@ -2289,16 +2317,27 @@ class Files:
         if hunks:
             lines = "\n...\n".join(hunk.after.decode("utf-8-sig", "replace").rstrip("\r\n") for hunk in hunks)
             result.text += " It now reads:\n" + clip(lines.replace("\r\n", "\n"), SHOWN_AFTER_EDIT, "Read it for more")
-        if len(source.text) > MEGABYTE:
-            return
-        text = applied(source.text, edits)
-        fault = syntax_fault(path, text)
-        if fault and not syntax_fault(path, source.text):  # It may be of a dialect that we cannot parse.
-            result.broken = f"{self.name(path)} now has a syntax error: {fault}"
-        elif gone := sorted(names_defined(source.text) - names_defined(text)):
-            result.broken = self.remaining_uses(gone[:20], path)
+        if len(source.text) <= MEGABYTE:
+            result.broken = self.breakage(path, source.text, applied(source.text, edits))
         if result.broken:
             result.text += f"\n[{result.broken}]"
+
+    def breakage(self, path: Path, before: bytes, after: bytes) -> str:
+        """Say what a change has broken, as far as can be told without running anything."""
+        fault = syntax_fault(path, after)
+        if fault and not syntax_fault(path, before):  # It may be of a dialect that we cannot parse.
+            return f"{self.name(path)} now has a syntax error: {fault}"
+        gone = sorted(names_defined(before) - names_defined(after))
+        return self.remaining_uses(gone[:20], path) if gone else ""
+
+    def still_broken(self, events: list[Event]) -> str:
+        """Look on the disk for anything that the edits among some events have broken, and that is so still."""
+        for path, changes in changes_by_file(events).items():
+            if self.is_open(path) and path.is_file() and path.stat().st_size <= MEGABYTE:
+                before, after = Source(saved_copy(changes[0].before) or b""), Source(path.read_bytes())
+                if broken := self.breakage(path, before.text, after.text):
+                    return broken
+        return ""
 
     def remaining_uses(self, names: list[str], path: Path) -> str:
         """Show where names that a file no longer defines are still used, in files of its kind."""
@@ -2595,7 +2634,8 @@ CHECKERS = re.compile(  # The usual test runners and linters, and git status.
 )
 BEYOND_CHECKING = re.compile(  # Arguments that lead out of the folder, or make a checker write or run other things.
     r"""(?x) [\s='"] ([/~\\] | [A-Z]:) | \.\. [/\\] | [{\\]
-    | - (basetemp | fix | config | install | script-shell | exec | toolexec | vettool | output | junit | init-hook)
+    | - (basetemp | fix | config | install | script-shell | exec | toolexec | vettool | output | junit | init-hook
+        | add-noqa | snapshot-update | update | u \b)
     """
 )
 
@@ -2687,6 +2727,7 @@ FIELDS = ("entry", "password")  # The roles that take text.
 SETTABLE = (*FIELDS, "combo box", "date editor", "slider", "sheet cell", "paragraph")  # What `type` can fill.
 PRESSABLE = ("button", "check box", "checkbox", "switch", "menu", "menu item", "link", "combo box")  # How they end.
 SCROLLING = ("scroll pane", "document web")
+TERMINALS = re.compile(r"term(inal)?\d?\b|[ck]onsole|^(cmd|powershell|pwsh|conhost|(min|pu|ki|alacri|ghos)tty|warp)$")
 ROW_SHOWN = 60  # Characters of a row that the map shows.
 
 
@@ -2753,6 +2794,7 @@ class Window:
     hidden: bool = False
     modal: bool = False
     owner: int = 0  # Of a dialog, the id of the window that it belongs to.
+    is_native: bool = False  # Under Wayland, whether X cannot see it.
     granted: bool = False
     covers: tuple[Box, ...] = ()  # What lies over it.
 
@@ -2839,6 +2881,9 @@ class Tree(Protocol):
     def read(self, window: Window, root: Element, *, whole: bool) -> bool:
         """Fill `root` with what shows, and if `whole` with what is scrolled away. False means that time ran out."""
 
+    def check(self) -> str:
+        """Say for --doctor that the service answers, or raise with the fix."""
+
     def switch_on(self, window: Window) -> bool:
         """Ask programs for their trees, until the run ends. Tell whether this window may now get one."""
 
@@ -2879,6 +2924,12 @@ class Platform(Protocol):
     def is_terminal(self, window: Window) -> bool:
         """Tell whether keys sent to a window could reach a shell."""
 
+    def obstacle(self, window: Window) -> str:
+        """Say why input to a window would be lost, and what to do, if it would be."""
+
+    def checks(self) -> dict[str, Callable[[], str]]:
+        """Give this system's checks for --doctor. Each says what it found, or raises with the fix."""
+
     def screens(self) -> list[Box]:
         """List the whole screen, and then each monitor."""
 
@@ -2911,6 +2962,9 @@ class Platform(Protocol):
 
     def write(self, text: str, afterwards: ExitStack) -> None:
         """Type text. `afterwards` closes once the window has taken it."""
+
+    def paste(self, text: str, afterwards: ExitStack) -> None:
+        """Paste text, and put the clipboard back when `afterwards` closes. If it could not be put back, raise."""
 
 
 class Shield:
@@ -2966,9 +3020,53 @@ class Camera:
         top, bottom = max(box.y, screen.y), min(box.y + box.height, screen.y + screen.height)
         pixels = numpy.zeros((box.height, box.width, 3), "uint8")
         if left < right and top < bottom:
-            part = numpy.asarray(self.mss.grab((left, top, right, bottom)))
+            part: Pixels = numpy.asarray(self.mss.grab((left, top, right, bottom)))
+            if part.shape[1] != right - left:  # A Retina screen may give several pixels for each point.
+                import cv2
+
+                part = cv2.resize(part, (right - left, bottom - top), interpolation=cv2.INTER_AREA)
             pixels[top - box.y : bottom - box.y, left - box.x : right - box.x] = part[..., :3]
         return pixels
+
+    def check(self) -> str:
+        """Take a picture of the first monitor."""
+        return "{} x {} pixels".format(*self.mss.grab(self.mss.monitors[1]).size)
+
+    def check_size(self, pointers: tuple[int, int]) -> str:
+        """See that the size which the pointer goes by is that of a picture of the screen, or of one monitor."""
+        if pointers not in [(screen.width, screen.height) for screen in self.screens()]:
+            found = f"the pointer has {pointers}, but pictures have {self.screens()[0][2:]}, so clicks would miss."
+            raise ToolError(f"{found} Turn off any compatibility scaling for Python, or set the display to 100%.")
+        return "picture and pointer agree on {} x {}".format(*pointers)
+
+
+def hosts_a_terminal(window: Window) -> bool:
+    """Know a terminal by its name, or by a child process that has a terminal or a console of its own."""
+    import psutil
+
+    try:
+        owner = psutil.Process(window.pid)
+        children = owner.children(recursive=True)
+        if sys.platform == "win32":
+            has_one = any(child.name().lower() == "openconsole.exe" for child in children)
+        else:
+            has_one = bool({child.terminal() for child in children} - {None, owner.terminal()})
+    except psutil.NoSuchProcess:
+        has_one = False
+    except psutil.AccessDenied:
+        has_one = True
+    return has_one or bool(TERMINALS.search(window.program))
+
+
+def paste_text(text: str, afterwards: ExitStack, platform: Platform, *, holds_more: bool) -> None:
+    """Paste with pyperclip, which can put back only plain text, unless the clipboard `holds_more` than that."""
+    import pyperclip
+
+    if holds_more:
+        raise ToolError("the text would have to be pasted, but the clipboard holds something that would be lost.")
+    afterwards.callback(pyperclip.copy, pyperclip.paste())
+    pyperclip.copy(text)
+    platform.key("ctrl+v")
 
 
 # ── Linux: trees over AT-SPI ──
@@ -2992,6 +3090,7 @@ SWITCHED_ON = HOME / "accessibility-switched-on"  # Holds the id of the process 
 LISTS = ("table", "tree table", "tree", "list", "list box", "layered pane")
 PROSE = ("paragraph", "heading", "section", "list item", "table cell", "static", "caption", "block quote")
 SHEET_SIZE = 1_000_000  # A table with more children is a spreadsheet.
+DESKTOPS_OWN = re.compile("gnome-shell|mutter|xdg-desktop-portal|plasmashell|kwin")  # They ask for consent.
 SEARCHED_ROWS = 20_000
 
 
@@ -3417,6 +3516,41 @@ class Atspi:
         walk = AtspiWalk(self.bus, quirks, origin, whole=whole)
         await together(*(walk.read(top, Place(root, scale)) for top in [handle, *popups]))
 
+    def check(self) -> str:
+        """See that the bus answers."""
+        try:
+            return f"AT-SPI, with {len(self.run(self.bus.applications()))} programs"
+        except OSError as error:
+            fix = "Install at-spi2-core, and see that DBUS_SESSION_BUS_ADDRESS is your session's."
+            raise ToolError(f"no accessibility bus ({error}). {fix}") from None
+
+    def native_windows(self, known: set[int]) -> list[Window]:
+        """List the windows of all but some processes by their trees, giving a frozen one little time."""
+        import asyncio
+
+        async def frames(pid: int, application: Handle) -> list[Window]:
+            program = str(await self.bus.get(application, "Accessible.Name") or "?").lower()
+            tops = {handle: await self.bus.basics(handle) for handle in await self.bus.children(application)}
+            return [
+                Window(int(digest(repr(handle).encode())[:7], 16), pid, program, top.name, top.extents, is_native=True)
+                for handle, top in tops.items()
+                if top.role in ("frame", "dialog", "alert") and top.extents.area and not DESKTOPS_OWN.match(program)
+            ]
+
+        async def everything() -> list[Window]:
+            reads = [
+                asyncio.wait_for(frames(*found), 0.5)
+                for found in await self.bus.applications()
+                if found[0] not in known
+            ]
+            lists = await asyncio.gather(*reads, return_exceptions=True)
+            return [window for windows in lists if isinstance(windows, list) for window in windows]
+
+        try:
+            return self.run(everything())
+        except OSError:
+            return []
+
     def switch_on(self, window: Window) -> bool:
         """Switch accessibility on. The setting lasts, so a file tells the next run of it, should we be killed."""
         import psutil
@@ -3610,12 +3744,25 @@ class X11:
         run_program("xdotool", "windowactivate", window.id)
 
     def is_terminal(self, window: Window) -> bool:
-        """Know a terminal by its name, or by a child process that has a tty of its own."""
-        import psutil
+        """Tell whether keys sent to a window could reach a shell."""
+        return hosts_a_terminal(window)
 
-        owner = psutil.Process(window.pid)
-        ttys = {child.terminal() for child in owner.children(recursive=True)} - {None, owner.terminal()}
-        return bool(ttys or re.search(r"term(inal)?\b|[ck]onsole", window.program))
+    def obstacle(self, window: Window) -> str:
+        """Refuse a native Wayland window, at which X would take the input and do nothing with it."""
+        if window.is_native:
+            return "a native Wayland window takes no input. Start its program through shell, which uses XWayland."
+        return ""
+
+    def checks(self) -> dict[str, Callable[[], str]]:
+        """Give the checks for --doctor."""
+
+        def check_input() -> str:
+            run_program("xclip", "-version")
+            return run_program("xdotool", "version").decode().strip()
+
+        size = self.root.get_geometry()
+        check_size = partial(self.camera.check_size, (size.width, size.height))
+        return {"capture": self.camera.check, "input": check_input, "screen size": check_size}
 
     def screens(self) -> list[Box]:
         """List the whole screen, and then each monitor."""
@@ -3678,10 +3825,14 @@ class X11:
         run_program("xdotool", "key", "--clearmodifiers", "--delay", 0, "+".join(names))
 
     def write(self, text: str, afterwards: ExitStack) -> None:
-        """Type text. xdotool garbles all but ASCII, so the rest is pasted, and the clipboard put back afterwards."""
+        """Type text. xdotool garbles all but ASCII, so the rest is pasted."""
         if text.isascii() and text.isprintable():
             run_program("xdotool", "type", "--clearmodifiers", "--delay", 0, "--file", "-", input=text.encode())
-            return
+        else:
+            self.paste(text, afterwards)
+
+    def paste(self, text: str, afterwards: ExitStack) -> None:
+        """Paste text, and put the clipboard back afterwards, in its richest format."""
         offered = xclip("TARGETS").decode().split()
         kind = next((kind for kind in ("image/png", "text/uri-list") if kind in offered), "UTF8_STRING")
         afterwards.callback(xclip, kind, xclip(kind))
@@ -3690,27 +3841,862 @@ class X11:
         self.key("ctrl+v")
 
 
+# ── Linux: Wayland ──
+
+
+class Wayland(X11):
+    """The `Platform` of a Wayland desktop. What runs through XWayland works in full, and the rest can only be read."""
+
+    def __init__(self) -> None:
+        self.has_x = x_answers()
+        if self.has_x:
+            super().__init__()
+        self.atspi = Atspi()
+        self.tree = cast(Tree, Shield(self.atspi))
+
+    def windows(self) -> list[Window]:
+        """List the windows that X knows, and then those that only their trees tell of."""
+        known = super().windows() if self.has_x else []
+        return known + self.atspi.native_windows({window.pid for window in known})
+
+    def checks(self) -> dict[str, Callable[[], str]]:
+        """Give the checks for --doctor."""
+
+        def check_xwayland() -> str:
+            if not self.has_x:
+                raise ToolError("XWayland does not answer, so windows can only be read. Install or enable it.")
+            return "of XWayland's windows, each by itself"
+
+        checks = super().checks() if self.has_x else dict.fromkeys(["input", "screen size"], check_xwayland)
+        return checks | {"capture": check_xwayland}
+
+    def screens(self) -> list[Box]:
+        """List the screens, if X can tell them."""
+        return super().screens() if self.has_x else []
+
+    def pointer(self) -> Point:
+        """Tell where the pointer was when it was last over a window of X."""
+        return super().pointer() if self.has_x else (-1, -1)
+
+    def popups(self, window: Window) -> list[Window]:
+        """List a program's open menus, if X can see them."""
+        return [] if window.is_native else super().popups(window)
+
+    def capture(self, window: Window) -> "Pixels":
+        """Ask a window for its own pixels, since the screen is black to X. A native one stays black."""
+        import numpy
+        from Xlib import X
+
+        width, height = window.box[2:]
+        if window.is_native:
+            return numpy.zeros((height, width, 3), "uint8")
+        drawable = self.display.create_resource_object("window", window.id)
+        corner = drawable.translate_coords(self.root, window.box.x, window.box.y)
+        image = drawable.get_image(corner.x, corner.y, width, height, X.ZPixmap, 0xFFFFFFFF)
+        data = image.data if isinstance(image.data, bytes) else image.data.encode()  # Xlib decodes what it can.
+        return numpy.frombuffer(data, "uint8").reshape(height, width, 4)[..., :3]
+
+
+def x_answers() -> bool:
+    """Tell whether there is an X server to connect to."""
+    from Xlib.display import Display
+    from Xlib.error import DisplayError
+
+    try:
+        with redirect_stdout(io.StringIO()):
+            Display().close()
+    except (DisplayError, OSError):
+        return False
+    return True
+
+
+# ── Windows and macOS: trees through xa11y ──
+
+XA11Y_ROLES = {
+    "text_field": "entry",
+    "text_area": "entry",
+    "spin_button": "entry",
+    "static_text": "label",
+    "web_area": "document web",
+    "toolbar": "tool bar",
+    "window": "frame",
+}
+XA11Y_STATES = ("expanded", "focused", "selected")
+XA11Y_KINDS = ("atspi_role", "ax_subrole", "class_name")  # Where each system's own word for a password field is.
+
+
+class Xa11yWorker:
+    """Talks to xa11y in a process of its own, since only a kill ends a read of a frozen program or a huge table."""
+
+    def __init__(self, pipe: "Connection") -> None:
+        self.pipe = pipe
+        self.nodes: dict[str, xa11y.Element] = {}  # By handle, which is a node's path from its window.
+
+    def serve(self) -> None:
+        """Do what is asked until the pipe closes. Each request ends with a bool: whether it went well."""
+        import xa11y
+
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        with suppress(EOFError):
+            while True:
+                method, *arguments = self.pipe.recv()
+                try:
+                    (self.read if method == "read" else self.act)(*arguments)
+                except xa11y.XA11yError as error:  # Qt reports an error even after some actions that worked.
+                    self.pipe.send(isinstance(error, (xa11y.PlatformError, xa11y.TimeoutError)))
+                except KeyError:
+                    self.pipe.send(False)  # noqa: FBT003
+                else:
+                    self.pipe.send(True)  # noqa: FBT003
+
+    def act(self, handle: str, action: str, *arguments: object) -> None:
+        """Do one of xa11y's actions."""
+        getattr(self.nodes[handle], action)(*arguments)
+
+    def read(self, window: Window, unopened: set[str]) -> None:
+        """Send each element that shows, after its parent's handle, a level at a time."""
+        import xa11y
+
+        tops = cast("list[xa11y.Element]", xa11y.App.by_pid(window.pid, timeout=0).children())
+        frames = [top for top in tops if top.bounds and top.role in ("window", "dialog", "alert")]
+        if not frames:
+            return
+        frame = min(frames, key=lambda top: (top.name != window.title, abs(box_of(top).x - window.box.x)))
+        menus = [top for top in tops if top.role in ("menu", "menu_bar")]  # On macOS they belong to no window.
+        place = partial(physical_box, frame=box_of(frame), window=window.box)
+        queue = deque(("", f"{window.id}/{index}", top) for index, top in enumerate([frame, *menus]))
+        while queue:
+            parent, handle, node = queue.popleft()
+            if not node.visible or (node.bounds and not box_of(node).area and node.role.startswith("menu")):
+                continue
+            self.nodes[handle] = node
+            element = xa11y_element(node, handle, place(box_of(node)))
+            element.unseen = int(handle in unopened)
+            self.pipe.send((parent, element))
+            children = [] if element.unseen else node.children()
+            queue += [(handle, f"{handle}/{index}", child) for index, child in enumerate(children)]
+
+
+def box_of(node: "xa11y.Element") -> Box:
+    """Give a node's place as xa11y has it."""
+    bounds = node.bounds
+    return Box(bounds.x, bounds.y, bounds.width, bounds.height) if bounds else Box(0, 0, 0, 0)
+
+
+def physical_box(box: Box, frame: Box, window: Box) -> Box:
+    """Turn logical pixels into the screen's, by a window whose place is known in both. Scales go in quarters."""
+    scale = round(4 * window.width / max(1, frame.width)) / 4
+    if scale <= 1:
+        return box
+    (x, y), (frame_x, frame_y) = window.centre, frame.centre
+    sides = x + (box.x - frame_x) * scale, y + (box.y - frame_y) * scale, box.width * scale, box.height * scale
+    return Box(*map(round, sides))
+
+
+def xa11y_element(node: "xa11y.Element", handle: str, box: Box) -> Element:
+    """Put a node in our own terms. A password's value stays in this process."""
+    role = XA11Y_ROLES.get(node.role, node.role.replace("_", " "))
+    states = [state for state in XA11Y_STATES if getattr(node, state)]
+    states += ["checked"] if node.checked == "on" else []
+    states += [] if node.enabled else ["disabled"]
+    element = Element(role, (node.name or "").strip(), box, handle, states, is_number=node.role == "spin_button")
+    if role == "entry" and re.search("(?i)password|secure", " ".join(str(node.raw.get(key)) for key in XA11Y_KINDS)):
+        element.role = "password"
+    elif role in SETTABLE or role.endswith("cell"):
+        element.value = (node.value or "")[:LONGEST_VALUE]
+    elif not element.name:
+        element.name = (node.description if element.is_pressable() else node.value) or ""
+    return element
+
+
+def serve_xa11y(pipe: "Connection") -> None:
+    """Be the worker process."""
+    Xa11yWorker(pipe).serve()
+
+
+class Xa11y:
+    """The `Tree` of Windows and macOS. Where xa11y is not to be had, no window has a tree."""
+
+    advice = "Chromium and Electron show theirs when started with --force-renderer-accessibility."
+
+    def __init__(self) -> None:
+        from importlib.util import find_spec
+
+        self.is_installed = bool(find_spec("xa11y"))
+        self.pipe: Connection | None = None
+        self.worker = ExitStack()
+        self.unopened: set[str] = set()  # The tables whose rows took too long to list.
+
+    def request(self, *message: object) -> Iterator[Any]:
+        """Give the worker's replies up to its last. After READ_SECONDS, kill it and raise TimeoutError."""
+        pipe = self.pipe = self.pipe or self.start()
+        pipe.send(message)
+        deadline = time.monotonic() + READ_SECONDS
+        reply = None
+        while not isinstance(reply, bool):
+            try:
+                if time.monotonic() > deadline or not pipe.poll(deadline - time.monotonic()):
+                    raise EOFError
+                reply = pipe.recv()
+            except EOFError:
+                self.worker.close()
+                self.pipe = None
+                raise TimeoutError from None
+            yield reply
+
+    def start(self) -> "Connection":
+        """Start a worker, and wait until it answers."""
+        import multiprocessing
+
+        context = multiprocessing.get_context("spawn")
+        ours, theirs = cast(Any, context.Pipe())  # Windows has a class of its own for these.
+        process = context.Process(target=serve_xa11y, args=[theirs], daemon=True)
+        os.environ["PYTHONSAFEPATH"] = "1"  # Or it would import from the working folder, which may have anything.
+        try:
+            process.start()
+        finally:
+            del os.environ["PYTHONSAFEPATH"]
+        theirs.close()
+        self.worker.callback(process.kill)
+        at_exit.callback(process.kill)
+        ours.send(["act", "", ""])
+        ours.recv()
+        return cast("Connection", ours)
+
+    def read(self, window: Window, root: Element, *, whole: bool) -> bool:
+        """Fill `root` with what shows. xa11y has no cheap way to what is scrolled away, so `whole` adds nothing."""
+        if not self.is_installed:
+            return True
+        elements = {"": root}
+        element = root
+        try:
+            for reply in self.request("read", window, self.unopened):
+                if not isinstance(reply, bool):
+                    parent, element = reply
+                    elements[parent].children.append(element)
+                    elements[element.handle] = element
+        except TimeoutError:
+            if element.role in LISTS:
+                self.unopened.add(element.handle)
+            return False
+        return True
+
+    def act(self, element: Element, action: str, *arguments: object) -> bool:
+        """Have the worker act. An action that opens a modal dialog may never return."""
+        try:
+            return all(self.request("act", element.handle, action, *arguments))
+        except TimeoutError:
+            return True
+
+    def check(self) -> str:
+        """See that xa11y answers."""
+        if not self.is_installed:
+            return "xa11y has no build for this machine, so windows are read by sight"
+        import xa11y
+
+        return f"xa11y, with {len(xa11y.App.list())} programs"
+
+    def switch_on(self, window: Window) -> bool:
+        """Do nothing, since these systems have no such switch."""
+        return False
+
+    def can_freeze(self, element: Element) -> bool:
+        """Tell whether to click for real. On Windows, an action that opens a modal dialog blocks until that closes."""
+        return WINDOWS
+
+    def press(self, element: Element) -> bool:
+        """Press a control."""
+        return self.act(element, "press")
+
+    def set_text(self, element: Element, text: str) -> bool:
+        """Replace a field's text, or a slider's value."""
+        if element.role == "slider":
+            return self.act(element, "set_numeric_value", float(text))
+        return self.act(element, "set_value", text)
+
+    def choose(self, element: Element, is_wanted: Callable[[str], bool]) -> bool:
+        """Do nothing, since a closed drop-down has no options here."""
+        return False
+
+    def focus(self, element: Element) -> bool:
+        """Give a control the focus."""
+        return self.act(element, "focus")
+
+    def reveal(self, element: Element) -> bool:
+        """Scroll an element into view."""
+        return self.act(element, "scroll_into_view")
+
+    def cell(self, sheet: Element, row: int, column: int) -> Element | None:
+        """Give none, since xa11y cannot fetch a cell by its place."""
+        return None
+
+
+# ── Windows ──
+
+WIN32_SIGNATURES = {  # Of each function that takes or gives a handle: its result, and then its arguments.
+    "user32": {
+        "GetForegroundWindow": "p",
+        "GetWindow": "ppu",
+        "GetAncestor": "ppu",
+        "GetWindowLongW": "ipi",
+        "GetWindowTextW": "ippi",
+        "GetClassNameW": "ippi",
+        "GetWindowRect": "ipp",
+        "GetWindowThreadProcessId": "upp",
+        "IsWindowVisible": "ip",
+        "IsWindowEnabled": "ip",
+        "IsIconic": "ip",
+        "ShowWindowAsync": "ipi",
+        "SetForegroundWindow": "ip",
+        "OpenInputDesktop": "puiu",
+        "CloseDesktop": "ip",
+        "OpenClipboard": "ip",
+    },
+    "kernel32": {"OpenProcess": "puiu", "CloseHandle": "ip"},
+    "advapi32": {"OpenProcessToken": "ipup", "GetTokenInformation": "ipipup"},
+    "dwmapi": {"DwmGetWindowAttribute": "ipupu"},
+}
+GW_OWNER, GA_ROOT, GWL_STYLE, SW_RESTORE = 4, 2, -16, 9
+WS_POPUP, WS_CAPTION = 0x80000000, 0x00C00000
+DWMWA_EXTENDED_FRAME_BOUNDS, DWMWA_CLOAKED = 9, 14
+PROCESS_QUERY_LIMITED_INFORMATION, TOKEN_QUERY, TOKEN_INTEGRITY_LEVEL, DESKTOP_SWITCHDESKTOP = 0x1000, 8, 25, 0x100
+INPUT_KEYBOARD, KEYEVENTF_EXTENDEDKEY, KEYEVENTF_KEYUP, KEYEVENTF_UNICODE = 1, 1, 2, 4
+WHEEL_DELTA = 120
+WIN32_TEXT_FORMATS = {1, 7, 13, 16}  # CF_TEXT, CF_OEMTEXT, CF_UNICODETEXT and CF_LOCALE.
+WIN32_SHELL = ("Progman", "WorkerW", "Shell_TrayWnd", "Shell_SecondaryTrayWnd", "tooltips_class32", "SysShadow")
+# pyautogui sends these as the number pad's, where Num Lock cancels a Shift. By their virtual-key codes:
+WIN32_EXTENDED = {
+    "pageup": 33,
+    "pagedown": 34,
+    "end": 35,
+    "home": 36,
+    "left": 37,
+    "up": 38,
+    "right": 39,
+    "down": 40,
+    "delete": 46,
+}
+
+
+def prepare_windows() -> None:
+    """On Windows, ask for real pixels before any library asks for less, and for a console that obeys ANSI codes."""
+    if sys.platform == "win32":
+        import ctypes
+
+        per_monitor_aware_v2, standard_error, virtual_terminal = -4, -12, 4
+        with suppress(AttributeError):  # Before Windows 10.
+            ctypes.windll.user32.SetProcessDpiAwarenessContext(ctypes.c_void_p(per_monitor_aware_v2))
+        kernel32, mode = ctypes.WinDLL("kernel32"), ctypes.c_uint()
+        kernel32.GetStdHandle.restype = ctypes.c_void_p
+        handle = ctypes.c_void_p(kernel32.GetStdHandle(standard_error))
+        if kernel32.GetConsoleMode(handle, ctypes.byref(mode)):
+            kernel32.SetConsoleMode(handle, mode.value | virtual_terminal)
+
+
+def win32_library(name: str) -> Any:
+    """Load a system library, with its functions' types declared."""
+    import ctypes
+
+    types = {"p": ctypes.c_void_p, "i": ctypes.c_int, "u": ctypes.c_uint}
+    library = cast(Any, ctypes).WinDLL(name)
+    for function_name, signature in WIN32_SIGNATURES[name].items():
+        function = getattr(library, function_name)
+        function.restype, *function.argtypes = (types[letter] for letter in signature)
+    return library
+
+
+def key_event(virtual_key: int, scan: int, flags: int) -> bytes:
+    """Build an INPUT that holds a KEYBDINPUT. The union is as wide as a MOUSEINPUT, which is 8 bytes wider."""
+    return struct.pack("I0PHHIIP8x", INPUT_KEYBOARD, virtual_key, scan, flags, 0, 0)
+
+
+class Win32:
+    """The `Platform` of Windows: windows from user32, and input through pyautogui."""
+
+    shortcuts = PC_SHORTCUTS
+
+    def __init__(self) -> None:
+        import ctypes
+
+        import pyautogui
+
+        pyautogui.PAUSE = 0
+        pyautogui.FAILSAFE = False  # We pause at a corner ourselves, between steps, and so leave no button down.
+        self.gui = pyautogui
+        self.ctypes: Any = ctypes
+        self.user32, self.kernel32, self.advapi32, self.dwmapi = map(win32_library, WIN32_SIGNATURES)
+        self.camera = Camera()
+        self.tree = cast(Tree, Shield(Xa11y()))
+
+    def text_of(self, function: Callable[..., int], handle: int) -> str:
+        """Call a function that writes a window's title or class."""
+        buffer = self.ctypes.create_unicode_buffer(512)
+        function(handle, buffer, len(buffer))
+        return str(buffer.value)
+
+    def pid_of(self, handle: int) -> int:
+        """Tell whose window this is."""
+        pid = self.ctypes.c_uint()
+        self.user32.GetWindowThreadProcessId(handle, self.ctypes.byref(pid))
+        return int(pid.value)
+
+    def showing(self) -> list[int]:
+        """List the top-level windows that show, front to back, but for the shell's own and other desktops'."""
+        ctypes = self.ctypes
+        handles: list[int] = []
+
+        def take(handle: int, _context: int) -> bool:
+            cloaked = ctypes.c_uint()
+            self.dwmapi.DwmGetWindowAttribute(handle, DWMWA_CLOAKED, ctypes.byref(cloaked), ctypes.sizeof(cloaked))
+            is_shells = self.text_of(self.user32.GetClassNameW, handle) in WIN32_SHELL
+            if self.user32.IsWindowVisible(handle) and not cloaked.value and not is_shells:
+                handles.append(handle)
+            return True
+
+        self.user32.EnumWindows(ctypes.WINFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(take), None)
+        return handles
+
+    def is_popup(self, handle: int) -> bool:
+        """Know a menu or a drop-down list by its having no caption, and by its not being what has the focus."""
+        style = self.user32.GetWindowLongW(handle, GWL_STYLE)
+        is_bare = style & WS_CAPTION != WS_CAPTION and handle != self.user32.GetForegroundWindow()
+        title = self.text_of(self.user32.GetWindowTextW, handle)
+        return bool(is_bare and (not title or (style & WS_POPUP and self.user32.GetWindow(handle, GW_OWNER))))
+
+    def describe(self, handle: int) -> Window:
+        """Ask about one window. Its box leaves out the invisible border, where the window manager can tell that."""
+        import psutil
+
+        sides = (self.ctypes.c_int * 4)()
+        if self.dwmapi.DwmGetWindowAttribute(handle, DWMWA_EXTENDED_FRAME_BOUNDS, sides, self.ctypes.sizeof(sides)):
+            self.user32.GetWindowRect(handle, sides)
+        left, top, right, bottom = sides
+        pid = self.pid_of(handle)
+        owner = self.user32.GetWindow(handle, GW_OWNER) or 0
+        try:
+            program = Path(psutil.Process(pid).name()).stem.lower()
+        except psutil.Error:
+            program = "?"
+        return Window(
+            id=handle,
+            pid=pid,
+            program=program,
+            title=self.text_of(self.user32.GetWindowTextW, handle),
+            box=Box(left, top, right - left, bottom - top),
+            focused=handle == self.user32.GetForegroundWindow(),
+            hidden=bool(self.user32.IsIconic(handle)),
+            modal=bool(owner and not self.user32.IsWindowEnabled(owner)),
+            owner=owner,
+        )
+
+    def windows(self) -> list[Window]:
+        """List the windows, front to back."""
+        windows = [self.describe(handle) for handle in self.showing() if not self.is_popup(handle)]
+        return [window for window in windows if window.box.area]
+
+    def popups(self, window: Window) -> list[Window]:
+        """List a program's open menus and lists, back to front."""
+        handles = [handle for handle in self.showing() if self.pid_of(handle) == window.pid and self.is_popup(handle)]
+        popups = map(self.describe, reversed(handles))
+        return [popup for popup in popups if min(popup.box.width, popup.box.height) > SMALLEST_POPUP]
+
+    def activate(self, window: Window) -> None:
+        """Restore and raise a window. Windows may want the last input to be ours, so then an idle key goes first."""
+        if window.hidden:
+            self.user32.ShowWindowAsync(window.id, SW_RESTORE)
+        if not self.user32.SetForegroundWindow(window.id):
+            unassigned = 0xE8
+            self.send([key_event(unassigned, 0, flags) for flags in (0, KEYEVENTF_KEYUP)])
+            self.user32.SetForegroundWindow(window.id)
+
+    def is_terminal(self, window: Window) -> bool:
+        """Know a console by its window's class too, since it passes for a window of the program in it."""
+        return self.text_of(self.user32.GetClassNameW, window.id) == "ConsoleWindowClass" or hosts_a_terminal(window)
+
+    def integrity(self, pid: int) -> float:
+        """Give a process's integrity level. One that we may not even ask about is above ours."""
+        ctypes = self.ctypes
+        token, size, label = ctypes.c_void_p(), ctypes.c_uint(), ctypes.create_string_buffer(128)
+        with ExitStack() as handles:
+            process = self.kernel32.OpenProcess(PROCESS_QUERY_LIMITED_INFORMATION, 0, pid)
+            handles.callback(self.kernel32.CloseHandle, process)
+            if not process or not self.advapi32.OpenProcessToken(process, TOKEN_QUERY, ctypes.byref(token)):
+                return math.inf
+            handles.callback(self.kernel32.CloseHandle, token)
+            if not self.advapi32.GetTokenInformation(
+                token, TOKEN_INTEGRITY_LEVEL, label, len(label), ctypes.byref(size)
+            ):
+                return math.inf
+        (sid,) = struct.unpack_from("P", label)  # The label points to a SID, whose one sub-authority follows 8 bytes.
+        return float(ctypes.c_uint.from_address(sid + 8).value)
+
+    def is_locked(self) -> bool:
+        """Tell whether input goes to another desktop, such as the lock screen's or a prompt for elevation."""
+        desktop = self.user32.OpenInputDesktop(0, 0, DESKTOP_SWITCHDESKTOP)
+        if desktop:
+            self.user32.CloseDesktop(desktop)
+        front = self.user32.GetForegroundWindow()
+        return not desktop or bool(front and self.describe(front).program == "lockapp")
+
+    def obstacle(self, window: Window) -> str:
+        """Refuse where Windows would drop the input without a word."""
+        if self.is_locked():
+            return "the screen is locked, or a prompt for elevation is showing."
+        if self.integrity(window.pid) > self.integrity(os.getpid()):
+            return "that program runs elevated, so Windows would drop the input. Start it as an ordinary user."
+        return ""
+
+    def checks(self) -> dict[str, Callable[[], str]]:
+        """Give the checks for --doctor."""
+
+        def check_input() -> str:
+            if self.is_locked():
+                raise ToolError("this session has no input desktop. Unlock it, or run from an interactive one.")
+            return "pyautogui"
+
+        check_size = partial(self.camera.check_size, tuple(self.gui.size()))
+        return {"capture": self.camera.check, "input": check_input, "screen size": check_size}
+
+    def screens(self) -> list[Box]:
+        """List the whole screen, and then each monitor. Their corners may be negative."""
+        return self.camera.screens()
+
+    def capture(self, window: Window) -> "Pixels":
+        """Photograph a window's part of the screen."""
+        return self.camera.capture(window.box)
+
+    def pid_at(self, point: Point) -> int:
+        """Tell whose window a click at this point would reach."""
+        from ctypes.wintypes import POINT
+
+        self.user32.WindowFromPoint.restype = self.ctypes.c_void_p
+        return self.pid_of(self.user32.GetAncestor(self.user32.WindowFromPoint(POINT(*point)), GA_ROOT))
+
+    def pointer(self) -> Point:
+        """Tell where the pointer is."""
+        x, y = self.gui.position()
+        return x, y
+
+    def move(self, point: Point) -> None:
+        """Move the pointer, on any monitor."""
+        self.user32.SetCursorPos(*point)
+
+    def click(self, point: Point, button: str, times: int) -> None:
+        """Click at a point. The person may have swapped the buttons."""
+        self.move(point)
+        self.gui.click(clicks=times, interval=0.04, button="primary" if button == "left" else "secondary")
+
+    def scroll(self, point: Point, notches: int) -> None:
+        """Turn the wheel, which counts upwards."""
+        self.move(point)
+        self.gui.scroll(-notches * WHEEL_DELTA)
+
+    def drag(self, path: list[Point]) -> None:
+        """Move along a path with the left button held."""
+        self.move(path[0])
+        self.gui.mouseDown()
+        for point in path:
+            time.sleep(0.02)
+            self.move(point)
+        self.gui.mouseUp()
+
+    def key(self, chord: str) -> None:
+        """Press keys together."""
+        *held, last = keys_of(chord)
+        with self.gui.hold(["win" if key == "super" else key for key in held]):
+            if last in WIN32_EXTENDED:
+                flags = KEYEVENTF_EXTENDEDKEY, KEYEVENTF_EXTENDEDKEY | KEYEVENTF_KEYUP
+                self.send([key_event(WIN32_EXTENDED[last], 0, flag) for flag in flags])
+            elif self.gui.isValidKey(last):
+                self.gui.press(last)
+            else:
+                raise ToolError(f"this keyboard has no key {last!r}. Use type.")
+
+    def send(self, events: list[bytes]) -> None:
+        """Send keyboard events."""
+        if events and self.user32.SendInput(len(events), b"".join(events), len(events[0])) != len(events):
+            raise ToolError("Windows blocked the input.")
+
+    def write(self, text: str, afterwards: ExitStack) -> None:
+        """Type any script, past any layout or input method, as one press and release for each UTF-16 unit."""
+        for piece in re.split(r"(\r?\n|\t)", text):
+            if piece.endswith(("\n", "\t")):
+                self.key("tab" if piece == "\t" else "enter")
+                continue
+            units = memoryview(piece.encode("utf-16-le")).cast("H")
+            self.send([key_event(0, unit, KEYEVENTF_UNICODE | up) for unit in units for up in (0, KEYEVENTF_KEYUP)])
+
+    def paste(self, text: str, afterwards: ExitStack) -> None:
+        """Paste text, if the clipboard holds no more than plain text."""
+        formats = [0]
+        is_open = self.user32.OpenClipboard(None)
+        while is_open and (following := self.user32.EnumClipboardFormats(formats[-1])):
+            formats.append(following)
+        if is_open:
+            self.user32.CloseClipboard()
+        paste_text(text, afterwards, self, holds_more=not is_open or not WIN32_TEXT_FORMATS.issuperset(formats[1:]))
+
+
+# ── macOS ──
+
+MAC_KEYS = {  # Virtual key codes, from Carbon's Events.h. These are the same on every layout.
+    **{"enter": 36, "tab": 48, "space": 49, "backspace": 51, "escape": 53, "delete": 117},
+    **{"home": 115, "end": 119, "pageup": 116, "pagedown": 121, "left": 123, "right": 124, "down": 125, "up": 126},
+    **{f"f{n}": code for n, code in enumerate([122, 120, 99, 118, 96, 97, 98, 100, 101, 109, 103, 111], 1)},
+}
+MAC_US_LAYOUT = (
+    "asdfhgzxcv§bqweryt123465=97-80]ou[ip\rlj'k;\\,/nm.\t `"  # By key code. Other scripts' shortcuts use it.
+)
+MAC_NORMAL, MAC_MODAL, MAC_MENU = 0, 8, 101  # Window levels.
+MAC_TEXT_TYPES = {"public.utf8-plain-text", "NSStringPboardType"}
+MAC_EVENT_CHARACTERS = 10  # An event keeps 20 UTF-16 units, and a character may take two.
+MAC_PERMISSION = "Allow your terminal under System Settings > Privacy & Security > {}, and then restart it."
+
+
+class MacOs:
+    """The `Platform` of macOS: windows from the window list, and input as Quartz events. Command stands for Ctrl."""
+
+    shortcuts = Shortcuts(
+        select_all=("ctrl+a",),
+        select_line=("ctrl+right", "ctrl+shift+left"),
+        risky=r".*\+(enter|delete)|.*(ctrl|super).*\+([wq]|backspace|space|tab|escape)",
+    )
+
+    def __init__(self) -> None:
+        import ApplicationServices
+        import Quartz
+
+        self.quartz = Quartz
+        self.ax = ApplicationServices
+        self.ax.AXUIElementSetMessagingTimeout(self.ax.AXUIElementCreateSystemWide(), 1)
+        self.camera = Camera()
+        self.tree = cast(Tree, Shield(Xa11y()))
+
+    def check_capture(self) -> str:
+        """See that we may record the screen. Otherwise windows have no titles, and pictures only the wallpaper."""
+        if not self.quartz.CGPreflightScreenCaptureAccess():
+            raise ToolError(f"DENIED: macOS hides the screen. {MAC_PERMISSION.format('Screen Recording')}")
+        return "Screen Recording is allowed"
+
+    def check_input(self) -> str:
+        """See that we may control the computer. Otherwise input is dropped, and no tree can be read."""
+        if not self.ax.AXIsProcessTrusted():
+            raise ToolError(f"DENIED: macOS would drop all input. {MAC_PERMISSION.format('Accessibility')}")
+        return "Accessibility is allowed"
+
+    def checks(self) -> dict[str, Callable[[], str]]:
+        """Give the checks for --doctor."""
+        size = self.quartz.CGDisplayBounds(self.quartz.CGMainDisplayID()).size
+        check_size = partial(self.camera.check_size, (round(size.width), round(size.height)))
+        return {"capture": self.check_capture, "input": self.check_input, "screen size": check_size}
+
+    def on_screen(self, *levels: int) -> list[Window]:
+        """List what shows at some window levels, front to back."""
+        quartz = self.quartz
+        options = quartz.kCGWindowListOptionOnScreenOnly | quartz.kCGWindowListExcludeDesktopElements
+        return [
+            Window(
+                id=int(info["kCGWindowNumber"]),
+                pid=int(info["kCGWindowOwnerPID"]),
+                program=str(info.get("kCGWindowOwnerName") or "?").lower(),
+                title=str(info.get("kCGWindowName") or ""),
+                box=Box(*(round(info["kCGWindowBounds"][side]) for side in ("X", "Y", "Width", "Height"))),
+                modal=info["kCGWindowLayer"] == MAC_MODAL,
+            )
+            for info in quartz.CGWindowListCopyWindowInfo(options, quartz.kCGNullWindowID) or []
+            if info["kCGWindowLayer"] in levels and info["kCGWindowAlpha"]
+        ]
+
+    def attribute(self, element: object, name: str) -> Any:
+        """Read an accessibility attribute, or give None."""
+        error, value = self.ax.AXUIElementCopyAttributeValue(element, name, None)
+        return None if error else value
+
+    def pid_of(self, element: object) -> int:
+        """Tell whose an accessibility element is."""
+        error, pid = self.ax.AXUIElementGetPid(element, None) if element else (1, 0)
+        return 0 if error else int(pid)
+
+    def windows(self) -> list[Window]:
+        """List the windows. A sheet or an alert belongs to the window of its program that is behind it."""
+        self.check_capture()
+        self.check_input()
+        found = self.on_screen(MAC_NORMAL, MAC_MODAL)
+        active = self.pid_of(self.attribute(self.ax.AXUIElementCreateSystemWide(), "AXFocusedApplication"))
+        front = next((window for window in found if window.pid == active or not active), None)
+        windows = []
+        for index, window in enumerate(found):
+            behind = [other.id for other in found[index + 1 :] if other.pid == window.pid]
+            owner = behind[0] if behind and (window.modal or not window.title) else 0
+            windows.append(replace(window, focused=window is front, owner=owner))
+        return windows
+
+    def popups(self, window: Window) -> list[Window]:
+        """List a program's open menus, back to front."""
+        return [menu for menu in reversed(self.on_screen(MAC_MENU)) if menu.pid == window.pid]
+
+    def activate(self, window: Window) -> None:
+        """Bring a program to the front, and its window to the front of the program."""
+        program = self.ax.AXUIElementCreateApplication(window.pid)
+        self.ax.AXUIElementSetAttributeValue(program, "AXFrontmost", self.quartz.kCFBooleanTrue)
+        for candidate in self.attribute(program, "AXWindows") or []:
+            if self.attribute(candidate, "AXTitle") == window.title:
+                self.ax.AXUIElementPerformAction(candidate, "AXRaise")
+                return
+
+    def is_terminal(self, window: Window) -> bool:
+        """Tell whether keys sent to a window could reach a shell."""
+        return hosts_a_terminal(window)
+
+    def obstacle(self, window: Window) -> str:
+        """Refuse while the screen is locked."""
+        session = self.quartz.CGSessionCopyCurrentDictionary() or {}
+        return "the screen is locked." if session.get("CGSSessionScreenIsLocked") else ""
+
+    def screens(self) -> list[Box]:
+        """List the whole screen, and then each monitor, in points."""
+        return self.camera.screens()
+
+    def capture(self, window: Window) -> "Pixels":
+        """Photograph a window's part of the screen."""
+        return self.camera.capture(window.box)
+
+    def pid_at(self, point: Point) -> int:
+        """Tell whose window a click at this point would reach."""
+        error, element = self.ax.AXUIElementCopyElementAtPosition(self.ax.AXUIElementCreateSystemWide(), *point, None)
+        if not error:
+            return self.pid_of(element)
+        under = (window.pid for window in self.on_screen(MAC_NORMAL, MAC_MODAL, MAC_MENU) if window.box.holds(point))
+        return next(under, 0)  # A program with no tree does not answer.
+
+    def pointer(self) -> Point:
+        """Tell where the pointer is."""
+        where = self.quartz.CGEventGetLocation(self.quartz.CGEventCreate(None))
+        return int(where.x), int(where.y)
+
+    def post(self, event: object, flags: int = 0) -> None:
+        """Send an event with just these modifiers, whatever the person holds down."""
+        self.quartz.CGEventSetFlags(event, flags)
+        self.quartz.CGEventPost(self.quartz.kCGHIDEventTap, event)
+        time.sleep(0.01)
+
+    def mouse(self, kind: str, point: Point, button: str = "Left", clicks: int = 0) -> None:
+        """Send one mouse event, of a kind such as LeftMouseDown."""
+        quartz = self.quartz
+        event = quartz.CGEventCreateMouseEvent(
+            None, getattr(quartz, f"kCGEvent{kind}"), point, getattr(quartz, f"kCGMouseButton{button}")
+        )
+        quartz.CGEventSetIntegerValueField(event, quartz.kCGMouseEventClickState, clicks)
+        self.post(event)
+
+    def move(self, point: Point) -> None:
+        """Move the pointer."""
+        self.mouse("MouseMoved", point)
+
+    def click(self, point: Point, button: str, times: int) -> None:
+        """Click at a point. The second click of a double one must say that it is."""
+        self.move(point)
+        for clicks, way in product(range(1, times + 1), ("Down", "Up")):
+            self.mouse(f"{button.title()}Mouse{way}", point, button.title(), clicks)
+
+    def scroll(self, point: Point, notches: int) -> None:
+        """Turn the wheel, which counts lines upwards. A notch is three."""
+        self.move(point)
+        for _ in range(abs(notches)):
+            lines = -3 if notches > 0 else 3
+            self.post(self.quartz.CGEventCreateScrollWheelEvent(None, self.quartz.kCGScrollEventUnitLine, 1, lines))
+
+    def drag(self, path: list[Point]) -> None:
+        """Move along a path with the left button held."""
+        self.move(path[0])
+        self.mouse("LeftMouseDown", path[0], clicks=1)
+        for point in path[1:]:
+            self.mouse("LeftMouseDragged", point, clicks=1)
+        self.mouse("LeftMouseUp", path[-1], clicks=1)
+
+    def key_code(self, key: str) -> int:
+        """Find a key in the person's layout. On a French one, the US place of A would make Command-A quit."""
+        if key in MAC_KEYS:
+            return MAC_KEYS[key]
+        events = (self.quartz.CGEventCreateKeyboardEvent(None, code, 1) for code in range(len(MAC_US_LAYOUT)))
+        layout = [str(self.quartz.CGEventKeyboardGetUnicodeString(event, 4, None, None)[1]).lower() for event in events]
+        if "a" not in layout:
+            layout = list(MAC_US_LAYOUT)
+        if key not in layout:
+            raise ToolError(f"this keyboard has no key {key!r} of its own. Add shift to another, or use type.")
+        return layout.index(key)
+
+    def key(self, chord: str) -> None:
+        """Press keys together."""
+        *held, last = keys_of(chord)
+        masks = {"ctrl": "Command", "super": "Command", "alt": "Alternate", "shift": "Shift"}
+        flags = sum({getattr(self.quartz, f"kCGEventFlagMask{masks[key]}") for key in held})
+        code = self.key_code(last)
+        for is_down in (True, False):
+            self.post(self.quartz.CGEventCreateKeyboardEvent(None, code, is_down), flags)
+
+    def write(self, text: str, afterwards: ExitStack) -> None:
+        """Type any script, a few characters to an event. Their length is counted in UTF-16 units."""
+        for piece in re.findall(rf"\r?\n|\t|[^\r\n\t]{{1,{MAC_EVENT_CHARACTERS}}}", text):
+            if piece.endswith(("\n", "\t")):
+                self.key("tab" if piece == "\t" else "enter")
+                continue
+            for is_down in (True, False):
+                event = self.quartz.CGEventCreateKeyboardEvent(None, 0, is_down)
+                self.quartz.CGEventKeyboardSetUnicodeString(event, len(piece.encode("utf-16-le")) // 2, piece)
+                self.post(event)
+
+    def paste(self, text: str, afterwards: ExitStack) -> None:
+        """Paste text, if the clipboard holds no more than plain text."""
+        import AppKit
+
+        types = AppKit.NSPasteboard.generalPasteboard().types() or []
+        paste_text(text, afterwards, self, holds_more=not MAC_TEXT_TYPES.issuperset(map(str, types)))
+
+
 # ── The choice ──
 
 TOOLKIT_VARIABLES = {"QT_LINUX_ACCESSIBILITY_ALWAYS_ON": "1", "ACCESSIBILITY_ENABLED": "1", "GNOME_ACCESSIBILITY": "1"}
+XWAYLAND_VARIABLES = {
+    "GDK_BACKEND": "x11,wayland",
+    "QT_QPA_PLATFORM": "xcb;wayland",
+    "SDL_VIDEODRIVER": "x11,wayland",
+    "MOZ_ENABLE_WAYLAND": "0",
+    "ELECTRON_OZONE_PLATFORM_HINT": "x11",
+}
+
+
+def platform_class() -> type[Platform] | None:
+    """Choose this system's desktop, if it has one."""
+    systems: dict[str, type[Platform]] = {"win32": Win32, "darwin": MacOs}
+    if sys.platform != "linux":
+        return systems.get(sys.platform)
+    if os.getenv("WAYLAND_DISPLAY"):
+        return Wayland
+    return X11 if os.getenv("DISPLAY") else None
 
 
 def has_desktop() -> bool:
-    """Tell whether this is a desktop that we can drive. Under Wayland, X calls would silently do nothing."""
-    return sys.platform == "linux" and bool(os.getenv("DISPLAY")) and not os.getenv("WAYLAND_DISPLAY")
+    """Tell whether there is a desktop to work on."""
+    return platform_class() is not None
 
 
 def program_variables() -> dict[str, str]:
     """Give the variables with which a program that we start can be read and operated."""
-    return TOOLKIT_VARIABLES if sys.platform == "linux" else {}
+    if platform_class() is Wayland and x_answers():
+        return TOOLKIT_VARIABLES | XWAYLAND_VARIABLES
+    return TOOLKIT_VARIABLES if platform_class() in (X11, Wayland) else {}
 
 
 @uninterrupted()
 def open_platform() -> Platform:
     """Connect to this system's desktop."""
-    if not has_desktop():
-        raise ToolError("No X11 desktop. An MCP host must pass DISPLAY and DBUS_SESSION_BUS_ADDRESS in `env`.")
-    return cast(Platform, Shield(X11()))
+    chosen = platform_class()
+    if not chosen:
+        raise ToolError("No desktop. An MCP host must pass DISPLAY and DBUS_SESSION_BUS_ADDRESS in `env`.")
+    if chosen is X11 and not x_answers():
+        raise ToolError(f"No X server lets us in at {os.getenv('DISPLAY')}. Check DISPLAY and XAUTHORITY.")
+    return cast(Platform, Shield(chosen()))
 
 
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
@@ -4296,7 +5282,16 @@ def marked_picture(photo: Photo, marked: Iterable[Element]) -> str:
 # ── Steps and their targets ──
 
 KEY_NAMES = r"f1?\d|enter|escape|tab|space|backspace|delete|home|end|pageup|pagedown|up|down|left|right"
-KEY_SPELLINGS = {"control": "ctrl", "win": "super", "return": "enter", "esc": "escape", "del": "delete"}
+KEY_SPELLINGS = {
+    "control": "ctrl",
+    "cmd": "ctrl",
+    "command": "ctrl",
+    "option": "alt",
+    "win": "super",
+    "return": "enter",
+    "esc": "escape",
+    "del": "delete",
+}
 SCALE = 1000  # A point is given from 0 to this, across a picture.
 
 
@@ -4887,6 +5882,7 @@ def pane_of(element: Element, snapshot: Snapshot) -> Element | None:
 
 # ── Typing ──
 
+DOTS = re.compile("[●•∙·*]{2,}")
 LIKE_ENOUGH = 0.7  # How much of what was typed OCR must read back.
 DATE_PARTS = {"year|jahr|ann|año|年": 0, "month|monat|mois|mes|月": 1, "day|tag|jour|día|日": 2}  # As in 2027-01-31.
 
@@ -4911,6 +5907,7 @@ class Typist:
         self.tree = hand.platform.tree
         self.target = target
         self.afterwards = afterwards
+        self.is_secret = False  # Whether it has turned out to be a password field.
 
     def fill(self, text: str) -> str:
         """Do what this kind of field needs."""
@@ -4969,21 +5966,36 @@ class Typist:
             return held.strip() == text.strip() if target.role == "paragraph" else held == text[:LONGEST_VALUE]
 
         was_set = not target.is_number and self.hand.by_tree(partial(self.tree.set_text, target, text))
-        if was_set and target.role != "password" and not is_right(target.value):
-            was_set = changes(self.value, target.value, 1)
-        if not was_set:
-            if not target.is_field():  # To select all there would take in the whole document.
-                raise ToolError("it cannot be set. Click it, and then use keys, or type with no target.")
-            self.focus()
-            self.hand.keys(*self.hand.platform.shortcuts.select_all, *([] if text else ["backspace"]))
-            self.hand.write(text, self.afterwards)
-            if target.is_number:
-                poll(lambda: is_right(self.value() or ""), 1)
-                self.hand.keys("tab")
         if target.role == "password":
+            if not was_set:
+                self.fill_by_keys(text)
             settle(partial(self.observer.state, with_pixels=True))
             return "delivered"
+        if not is_right(target.value) and not (was_set and changes(self.value, target.value, 1)):
+            self.fill_by_keys(text)
+        if text and self.hides_text():
+            return "delivered"
         return self.confirm(is_right)
+
+    def fill_by_keys(self, text: str) -> None:
+        """Select a field's text and type over it. If even that does nothing, paste."""
+        target, select_all = self.target, self.hand.platform.shortcuts.select_all
+        if not target.is_field():  # To select all there would take in the whole document.
+            raise ToolError("it cannot be set. Click it, and then use keys, or type with no target.")
+        self.focus()
+        self.hand.keys(*select_all, *([] if text else ["backspace"]))
+        self.hand.write(text, self.afterwards)
+        if text and target.role != "password" and not changes(self.value, target.value, 3):
+            self.hand.keys(*select_all)
+            self.hand.platform.paste(text, self.afterwards)
+        if target.is_number:
+            settle(self.value, 0.1)
+            self.hand.keys("tab")
+
+    def hides_text(self) -> bool:
+        """Tell whether the field shows dots, as one for a password does where the tree does not mark those."""
+        self.is_secret = bool(DOTS.fullmatch(self.value() or ""))
+        return self.is_secret
 
     def choose(self, text: str) -> str:
         """Pick a drop-down's option through the tree. If that does nothing, open the list and click the option."""
@@ -5090,6 +6102,9 @@ class Typist:
         poll(lambda: self.likeness(wanted)[0] >= LIKE_ENOUGH, 4)
         settle(state)
         likeness, held = self.likeness(wanted)
+        if DOTS.fullmatch(held.replace(" ", "")):
+            self.is_secret = True
+            return "delivered"
         if likeness < LIKE_ENOUGH:
             raise ToolError(f"the field now reads {held!r}.")
         return "verified" if held.split() == text.split() else f"delivered, and it reads {held!r}"
@@ -5163,6 +6178,8 @@ class Batch:
         """Find one input's target, ask if it is sensitive, carry it out and log it. Return its status."""
         if self.is_cornered() and self.session.gate.pause("Paused: the pointer is in a corner."):
             raise RefusedError("DENIED: the user stopped the batch.")
+        if step.do != "wait" and (obstacle := self.platform.obstacle(self.observer.follow())):
+            raise ToolError(f"DENIED: {obstacle}")
         snapshot, target = self.finder.aim(step)
         conceal_password(self.session.log, step, [target or snapshot.focused()])
         is_known = target and (target.name or target.value or target.is_field() or self.intent)
@@ -5249,7 +6266,10 @@ class Batch:
         before = state()
         with ExitStack() as afterwards:
             if step.do == "type" and target:
-                status = Typist(self.hand, target, afterwards).fill(step.text)
+                typist = Typist(self.hand, target, afterwards)
+                status = typist.fill(step.text)
+                if typist.is_secret:
+                    self.session.log.conceal(step.text)
                 self.changed |= target.value != step.text
                 return status
             self.deliver(step, target, afterwards)
@@ -5736,13 +6756,12 @@ def launch_of(entry: Json) -> tuple[list[str], dict[str, str]]:
 class McpServer:
     """A server that one entry of mcp_servers.json starts, and its tools."""
 
-    def __init__(self, name: str, entry: Json, session: Session) -> None:
+    def __init__(self, name: str, entry: Json, timeout: float, traffic_file: Path) -> None:
         self.name = name
         self.entry = entry
-        self.timeout = session.config.timeout
+        self.timeout = timeout
         self.command, self.variables = launch_of(entry)
-        path = state_folder("output") / f"{session.id}-mcp-{file_name(name)}.txt"
-        self.traffic = Traffic(path, self.variables.values())
+        self.traffic = Traffic(traffic_file, self.variables.values())
         self.peer: Peer  # Set by `spawn`.
         self.meta: Json = {}  # What goes with every request.
 
@@ -5956,7 +6975,9 @@ def start_mcp_servers(session: Session) -> list[futures.Future[list[Tool]]]:
         try:
             if not session.config.mcp_config:
                 approve_entry(name, entry, session.gate)
-            starting.append(threads.submit(McpServer(name, filled_in(entry), session).tools))
+            traffic_file = state_folder("output") / f"{session.id}-mcp-{file_name(name)}.txt"
+            server = McpServer(name, filled_in(entry), session.config.timeout, traffic_file)
+            starting.append(threads.submit(server.tools))
         except Exception as error:
             console.show(f"Going on without the MCP server {name}: {error}.", "error")
     return starting
@@ -6103,16 +7124,16 @@ class Backend:
             name: 0 for name, status in statuses.items() if isinstance(status, dict) and status["value"] == "loaded"
         }
 
-    def context_of(self, name: str) -> int | None:
-        """Learn a model's real context, from a server other than Ollama. One that has yet to load it is made to."""
+    def context_of(self, name: str, *, may_load: bool = True) -> int | None:
+        """Learn a model's real context, from a server other than Ollama. Some tell it only of a loaded model."""
         if self.name == "LM Studio":
-            if name not in self.loaded():
+            if may_load and name not in self.loaded():
                 self.query("/api/v1/models/load", {"model": name}, LOAD_SECONDS)
             return self.loaded().get(name)
         entry = self.models.get(name) or next(iter(self.models.values()), {})
         base = self.models.get(entry.get("parent") or "", entry)  # vLLM tells it only of a LoRA's base model.
         told = base.get("max_model_len") or (entry.get("meta") or {}).get("n_ctx") or entry.get("context_length")
-        if not told and self.name == "llama-server":
+        if not told and self.name == "llama-server" and (may_load or name in self.loaded()):
             properties = self.query(f"/props?model={quote(name)}", timeout=LOAD_SECONDS)
             told = properties.get("default_generation_settings", {}).get("n_ctx")
         return int(told) if told else None
@@ -6241,17 +7262,17 @@ DEEPEST_ARGUMENTS = 50
 MOST_CANDIDATES = 200  # Places in one reply that are tried as calls. Each try may read the whole reply.
 MARKUP = re.compile(
     r"""(?sx)
-      (?P<thought_end> </think> (?!`) )
+      (?P<thought_end> </think> (?! [`"'),.] ) )
     | <function= (?P<tool> [\w.-]+ ) > (?P<body> .*? ) (?P<closed> </function> | \Z )
     | \{ \s* ( "name": \s* "(?P<name> [\w.-]+ )", \s* )? "(arguments|parameters)"
-    | \{ \s* "name"
+    | \{ \s* ( "type": \s* "function", \s* )? "name"
     """
 )
 CALL_WRAPPERS = re.compile(r"</?tool_call>|<\|python_tag\|>|\[(END_)?TOOL_(CALLS|REQUEST)]|[\[\],]")
 QUOTED = re.compile(r"(?s)```(?!tool).*?```|`[^`\n]+`")
 SPECIAL_TOKEN = re.compile(  # What chat templates put round a call: tags about tools, and tokens between bars.
     r"""(?ix)
-      < [|｜] [\w▁]+ [|｜]? > | < [\w:/]{0,20} (tool | function) _? call | < (function= | invoke\  | arg_key> )
+      < [|｜] [\w▁]+ [|｜>] | < [\w:/]{0,20} (tool | function) _? call | < (function= | invoke\  | arg_key> )
     | \[TOOL_ | ```tool | to=functions\.
     """
 )
@@ -6311,10 +7332,11 @@ def call_at(match: re.Match[str], tools: dict[str, Tool]) -> tuple[Json | None, 
 
 
 def is_unread_call(text: str, tools: dict[str, Tool]) -> bool:
-    """Tell whether text is a call in a markup that we do not parse: it has special tokens, or is only a call."""
+    """Tell whether text is a call in a markup that we do not parse: it has special tokens, or ends in a call."""
     names = "|".join(map(re.escape, tools))
     plain = QUOTED.sub("", text)
-    is_bare_call = re.fullmatch(rf"(?s)\[?(call:|functions\.)?({names})(\(.*\)|(\[ARGS])?\s*\{{.*\}})]?", text)
+    last_lines = plain[-20_000:].rstrip()
+    is_bare_call = re.search(rf"(?sm)(^\[?|call:|\.)({names})(\(\w+=.*\)|(\[ARGS])?\s*\{{.*\}})]?\Z", last_lines)
     return bool(is_bare_call or (SPECIAL_TOKEN.search(plain) and re.search(names, plain)))
 
 
@@ -6428,6 +7450,8 @@ class Meaning(NamedTuple):
 
 def understood(raw: Json, tools: dict[str, Tool], *, calls_natively: bool = False) -> Meaning:
     """Read a reply. From a model that `calls_natively`, a call among other words is only being talked about."""
+    if raw.get("constrained") and (answer := wrapped_answer(raw["content"])):
+        return Meaning(answer, [])
     written = calls_in_text(raw["content"], tools)
     is_example = calls_natively and CALL_WRAPPERS.sub("", written.prose).strip()
     found = raw["calls"] or ([] if is_example else written.calls)
@@ -6462,12 +7486,12 @@ def reply_schema(tools: dict[str, Tool]) -> Json:
     return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
 
 
-def unwrapped(content: str) -> str:
-    """Take an answer out of the JSON that `reply_schema` puts it in. Anything else stays as it is."""
+def wrapped_answer(content: str) -> str:
+    """Take an answer out of the JSON that `reply_schema` puts it in, if that is what a reply is."""
     try:
-        return str(json.loads(content, strict=False)["answer"])
+        return str(json.loads(content, strict=False)["answer"]).strip()
     except (ValueError, KeyError, TypeError, RecursionError):
-        return content
+        return ""
 
 
 def data_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
@@ -6495,11 +7519,12 @@ LESS_THINKING: dict[str, Json] = {  # By the kind of server.
     "vLLM": {"chat_template_kwargs": {"enable_thinking": False}, "reasoning_effort": "low"},
 }
 QUIRKS = [  # What a server's error means, by the words that it has. The first that fits counts.
-    ("unread", r"(error|failed to) pars(e|ing) (tool call:|input)"),  # Ollama, llama-server. They quote the model.
+    ("unread", r"(error|failed to) pars(e|ing) (tool call|input)"),  # Ollama, llama-server. They quote the model.
     ("unread", r"tool_use_failed|XML syntax error"),  # Groq; Ollama's parser for Qwen.
     ("overflow", r"context (length|size|window)|context_length_exceeded"),  # OpenAI, vLLM, llama-server, LM Studio.
     ("overflow", r"(prompt|request|input).{,20} too (long|large)|^413"),  # Anthropic; proxies.
     ("overflow", r"input token count.{,20} exceeds"),  # Gemini.
+    ("overflow", r"n_keep.{,20} n_ctx"),  # LM Studio.
     ("overflow", r"^the stream was empty, twice"),  # LM Studio can answer an overflow with an empty 200.
     ("reasoning", r"reasoning_effort"),  # OpenAI: GPT-5.4 and later refuse to reason and use tools.
     ("pictures", r"at most (?P<most>\d+) image"),  # vLLM.
@@ -6546,7 +7571,7 @@ class Model:
             self.context = self.config.context or self.backend.context_of(self.name) or HOSTED_CONTEXT
             return
         shown = self.backend.show(self.name)
-        own = dict(re.findall(r"(?m)^(\w+) +([\d.]+)$", shown.get("parameters", "")))
+        own = ollama_parameters(shown)
         self.native_tools = "tools" in shown.get("capabilities", [])
         self.most_pictures = MOST_PICTURES if "vision" in shown.get("capabilities", []) else 0
         self.options["temperature"] = 0.1  # /v1 would set this and top_p to 1, whatever the model says.
@@ -6607,9 +7632,7 @@ class Model:
             raw = console.wait("thinking", threads.submit(self.stream, request, abandoned)).raw()
         finally:
             abandoned.set()
-        if "response_format" in request:
-            raw |= {"content": unwrapped(raw["content"]), "constrained": True}
-        return raw
+        return raw | {"constrained": True} if "response_format" in request else raw
 
     def stream(self, request: Json, abandoned: threading.Event) -> Reply:
         """Stream a reply to its very end, so that the connection lasts. The SDK tries again after a 429 or a 5xx."""
@@ -6649,6 +7672,11 @@ class Model:
             self.most_pictures = int(figures.get("most", 0))
         elif quirk == "tools":
             self.native_tools = False
+
+
+def ollama_parameters(shown: Json) -> dict[str, str]:
+    """Read the numbers that a model sets for itself, from what Ollama shows of it."""
+    return dict(re.findall(r"(?m)^(\w+) +([\d.]+)$", shown.get("parameters", "")))
 
 
 def trained_context(shown: Json) -> int:
@@ -6703,10 +7731,14 @@ class Passage:
         self.messages: list[Json] = []
         self.tokens = tokens
         self.pictures = 0
+        self.has_reasoning = False  # DeepSeek then wants the field on every one of the assistant's messages.
 
     def say(self, role: str, content: str, **more: Any) -> None:
         """Add a message of text."""
         message = {"role": role, "content": content, **more}
+        self.has_reasoning |= "reasoning_content" in message
+        if role == "assistant" and self.has_reasoning:
+            message.setdefault("reasoning_content", "")
         self.tokens += tokens_in(compact_json(message))
         self.add(message)
 
@@ -6802,9 +7834,10 @@ def users_words(event: Event) -> str:
 class Transcript:
     """The log as the model reads it, within one budget of tokens. Each request extends the last, until compaction."""
 
-    def __init__(self, session: Session, model: Model) -> None:
+    def __init__(self, session: Session, model: Model, watch: Watch) -> None:
         self.session = session
         self.model = model
+        self.watch = watch
         self.system = SYSTEM + project_instructions(model.context // 6)
         self.events = session.log.conversation()
         self.logged = len(session.log.events)  # How many of the log's events have been taken in.
@@ -6839,6 +7872,8 @@ class Transcript:
     def render(self) -> None:
         """Write the messages afresh."""
         self.passage = self.opening()
+        replies = (event for event in self.events[: self.start] if isinstance(event, ReplyEvent))
+        self.passage.has_reasoning = any("reasoning_content" in reply.raw["reasoning"] for reply in replies)
         if self.start:
             self.recap(self.events[: self.start])
         self.end = self.start
@@ -6861,7 +7896,10 @@ class Transcript:
             elif id(event) in kept and has_spoken:
                 self.passage.say("assistant", kept[id(event)])
                 has_spoken = False
-        done = {"Files changed": files_in(dropped), "Commands run": list(dict.fromkeys(commands_in(dropped)))}
+        done = {
+            "Files changed": files_in(self.session.log.conversation()),
+            "Commands run": list(dict.fromkeys(commands_in(dropped))),
+        }
         lists = [
             fitted(f"{label}: {'; '.join(items)}", self.budget // 16, "More") for label, items in done.items() if items
         ]
@@ -6924,6 +7962,7 @@ class Transcript:
 
     def compact(self) -> None:
         """Fade all but the last turn; drop ever more turns until half the budget is free; then give up the last too."""
+        self.watch.report()
         end = len(self.events)
         turns = self.replies_from(self.start) or [end]
         last = turns[-1]
@@ -6973,6 +8012,7 @@ def next_reply(transcript: Transcript, fault: str) -> Json:
             was_retried = isinstance(error, openai.APIError)  # By the SDK.
         quirk, figures = quirk_in(f"{complaint}, twice" if complaint in breaks else complaint)
         if quirk == "unread":
+            console.say(f"The server could not read the model's call: {clip(complaint, SHOWN_WIDTH)}", "error")
             return Reply().raw() | {"finish": "unread"}
         if status != httpx2.codes.TOO_MANY_REQUESTS:
             if extras and status and quirk != "overflow":
@@ -7032,16 +8072,13 @@ def call_title(outcome: Outcome) -> str:
     return f"{outcome.tool} {outcome.window or subject}".strip()
 
 
-def doubt_about(results: list[ResultEvent], tools: dict[str, Tool]) -> str:
-    """Say what in the log speaks against a task being done. What the model says of it counts for nothing."""
+def last_failure(results: list[ResultEvent], tools: dict[str, Tool]) -> str:
+    """Say so if the last thing that the model tried to do failed, unless it was the person who stopped it."""
     deeds = [result for result in results if result.tool in tools and result.tool not in OBSERVERS]
     tried = [deed for deed in deeds if deed.stopped != "held"]
-    if not deeds or (tried and tried[-1].stopped):  # The person stopped it, and so knows.
+    if not deeds or deeds[-1].ok or (tried and tried[-1].stopped):
         return ""
-    last = deeds[-1]
-    if not last.ok:
-        return f"The last step failed: {clip(call_title(last), 200)}"
-    return last.broken
+    return f"The last step failed: {clip(call_title(deeds[-1]), 200)}"
 
 
 def reason_to_hold(call: Call, *, has_failed: bool, has_learnt: bool) -> str:
@@ -7074,6 +8111,7 @@ class Agent:
         self.turns: list[list[object]] = []  # The gist of what each reply came to.
         self.fault = ""  # What was wrong with the last reply.
         self.was_doubted = False
+        self.first_event = len(self.log.events)
         self.calls_natively = any(reply.raw["calls"] for reply in self.log.of(ReplyEvent))
 
     def work(self, task: str) -> str:
@@ -7157,7 +8195,8 @@ class Agent:
                 advice = "Fix the cause, and do not weaken the check."
                 self.log.write(NoticeEvent(f"Not done: the user's check `{command}` fails. {advice}\n{check.text}"))
             return check.ok
-        doubt = doubt_about(self.results, self.session.tools)
+        events = self.log.events[self.first_event :]
+        doubt = last_failure(self.results, self.session.tools) or self.place.files.still_broken(events)
         if doubt and not self.was_doubted:
             self.was_doubted = True
             self.log.write(NoticeEvent(f"{doubt}\nIf the task is not done, go on with it. Otherwise answer again."))
@@ -7247,6 +8286,13 @@ def reopen(path: Path, *, echo: bool = False) -> Log:
     return log
 
 
+def require_folder(log: Log) -> None:
+    """Stop if a run's folder is no longer where it was."""
+    if not os.path.isdir(log.start.folder):
+        advice = "Move it back, or make a link of that name to where it is now; or begin a new run there."
+        raise Stop(f"The run's folder {log.start.folder} is gone. {advice}", BAD_USAGE)
+
+
 def new_log(config: Config, mode: str) -> Log:
     """Begin a run's log."""
     run_id = f"{time.strftime('%y%m%d')}-{new_id()[:6]}"
@@ -7297,15 +8343,6 @@ def list_runs() -> None:
 # ── The summary ──
 
 KEPT = {"pictures": 200 * MEGABYTE, "output": 200 * MEGABYTE}  # The most that these state folders hold.
-
-
-def changes_by_file(events: Iterable[Event]) -> dict[Path, list[ChangeEvent]]:
-    """Gather what the file tools did to each file, in order."""
-    changes: dict[Path, list[ChangeEvent]] = {}
-    for event in events:
-        if isinstance(event, ChangeEvent):
-            changes.setdefault(Path(event.file), []).append(event)
-    return dict(sorted(changes.items()))
 
 
 def changed_files(events: list[Event]) -> tuple[list[Path], list[Path]]:
@@ -7456,6 +8493,7 @@ def undo_run(path: Path) -> None:
         if console.ask(question, about=files).lower() not in ("y", "yes"):
             raise Stop("Nothing was undone.")
     log = reopen(path)
+    require_folder(log)
     if not undo(log, list(log.events)):
         raise Stop("Undo is partly done. It does not take back what commands did.")
     console.say("Undo is done. It does not take back what commands did.")
@@ -7510,7 +8548,7 @@ class Conversation:
         self.place = place
         self.session = place.session
         self.log = place.session.log
-        self.transcript = Transcript(self.session, model)
+        self.transcript = Transcript(self.session, model, place.watch)
 
     def turn(self, task: str, *, in_conversation: bool = False) -> None:
         """Have a task done, print the answer, and end with a line on where things stand."""
@@ -7571,15 +8609,13 @@ class Conversation:
         turn = events[tasks[-1] :]
         undo(self.log, turn, since=next(index for index, event in enumerate(self.log.events) if event is turn[0]))
         console.show(cut_to(f"Took back: {users_words(turn[0])}", console.columns))
-        self.transcript = Transcript(self.session, self.transcript.model)
+        self.transcript = Transcript(self.session, self.transcript.model, self.place.watch)
 
 
 def resumed(run: str, config: Config) -> Log:
     """Open a run to go on with it, in its own folder."""
     log = reopen(find_run(run), echo=config.json)
-    if not os.path.isdir(log.start.folder):
-        advice = "Move it back, or make a link of that name to where it is now; or begin a new run there."
-        raise Stop(f"The run's folder {log.start.folder} is gone. {advice}", BAD_USAGE)
+    require_folder(log)
     os.chdir(log.start.folder)
     return log
 
@@ -7744,7 +8780,21 @@ class Replay:
     def doubts(self, call: Call) -> tuple[list[str], str]:
         """Give those of a call's values that may be stale, and why."""
         why = self.difference or (self.list_difference if call.name in (*WRITERS, "shell") else "")
+        if call.name == "write_file" and not why:
+            why = self.overwriting(call)
         return [value for value in values_in(call) if why and value not in self.settings], why
+
+    def overwriting(self, call: Call) -> str:
+        """Say so if a call created its file then, but would now replace one that somebody else has written."""
+        recorded = str((call.arguments or {}).get("path"))
+        changes = changes_by_file(self.old.events).get(Path(self.old.start.folder, recorded), [])
+        path = Path(substituted(recorded, self.swaps))
+        ours = {"", *(change.after for change in [*changes, *self.session.log.of(ChangeEvent)])}
+        return (
+            f"{path} was new then, but is there now"
+            if changes and not changes[0].before and file_digest(path) not in ours
+            else ""
+        )
 
     def vouch(self, index: int) -> None:
         """Have the person vouch for a call's values, if they may be stale. With nobody there, stop."""
@@ -7925,11 +8975,154 @@ def take_note(log: Log) -> None:
         writable.write(NoteEvent(int(number), note))
 
 
+# ── Doctor ──
+
+DESKTOP_CHECKS = ("capture", "input", "screen size", "accessibility", "OCR")
+
+
+class Doctor:
+    """Checks this machine, and changes nothing. Each check says what it found, or raises with the fix."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.failures = 0
+
+    def report(self, label: str, check: Callable[[], str]) -> bool:
+        """Print one check's line, and tell whether it passed."""
+        try:
+            mark, found = "ok  ", check()
+        except (Exception, Stop) as error:
+            mark, found = "FAIL", " ".join(str(error).split())
+            self.failures += 1
+        console.end_line()
+        print(console.wrapped(visible(f"{mark} {label}: {found}")), flush=True)
+        return mark != "FAIL"
+
+    def note(self, labels: Iterable[str], found: str) -> None:
+        """Print lines for what is neither working nor broken."""
+        for label in labels:
+            print(console.wrapped(f"--   {label}: {found}"), flush=True)
+
+    def run(self) -> None:
+        """Check everything, and end with status 1 if anything has failed."""
+        self.report("Python", lambda: f"{sys.version.split()[0]} at {sys.executable}")
+        if self.has_packages("packages", inline_requirements()):
+            self.check_model()
+            self.check_mcp()
+            self.check_desktop()
+        else:
+            self.note(["backend", "model", "context", "MCP", "display", *DESKTOP_CHECKS], "needs the packages")
+        if self.failures:
+            raise Stop(f"Failed checks: {self.failures}.")
+
+    def has_packages(self, label: str, requirements: list[str]) -> bool:
+        """Make packages importable if they are installed. If not, see that they could be."""
+        missing = [requirement for requirement in requirements if is_missing(requirement)]
+        if not missing or private_folder(missing).exists():
+            provide(requirements, confirm=print)
+            return self.report(label, lambda: "installed")
+        names = ", ".join(map(package_name, missing))
+        self.report(label, lambda: f"the first use installs {names} with {' '.join(installer(shutil.which('uv'))[:3])}")
+        return False
+
+    def check_model(self) -> None:
+        """Check the backend, the model and its context."""
+        found: list[Backend] = []
+
+        def reach() -> str:
+            try:
+                found.extend(filter(None, [find_backend(self.config)]))
+            except Exception as error:
+                raise ToolError(f"cannot reach {self.config.base_url}: {error}. {BACKEND_HELP}") from None
+            if not found:
+                return "none is running. The first task starts Ollama, and offers to install it if need be"
+            if found[0].wants_key:
+                found[0].choose()
+            return f"{found[0].name} at {found[0].url}"
+
+        if not self.report("backend", reach) or not found:
+            self.note(["model", "context"], "needs a backend")
+        elif self.report("model", partial(self.model, found[0])):
+            self.report("context", partial(self.context, found[0]))
+        else:
+            self.note(["context"], "needs a model")
+
+    def model(self, backend: Backend) -> str:
+        """See that the backend has the model."""
+        name = self.config.model or backend.choose()
+        if backend.is_ollama:
+            return name if backend.show(name) else f"{name}, which the first task offers to pull"
+        if backend.models and name not in backend.models and backend.name != "llama-server":  # That ignores the name.
+            raise ToolError(f"the server has no {name}. Give --model one of {', '.join(list(backend.models)[:20])}.")
+        return name
+
+    def context(self, backend: Backend) -> str:
+        """Tell the real size of the context, without having the model loaded."""
+        name, wanted = self.config.model or backend.choose(), self.config.context
+        if backend.is_ollama:
+            shown = backend.show(name)
+            own = int(ollama_parameters(shown).get("num_ctx", 0))
+            asked = wanted or max(OLLAMA_CONTEXT, own, backend.loaded().get(name, 0))
+            return (
+                f"{min(asked, trained_context(shown) or asked):,} tokens, or what the server is set to if that is more"
+            )
+        real = backend.context_of(name, may_load=False)
+        if real and wanted > real:
+            raise ToolError(f"AGENT_CONTEXT is {wanted:,}, but the server has {real:,}. Lower it, or unset it.")
+        if real or wanted:
+            return f"{wanted or real:,} tokens"
+        return f"the server does not say, so {HOSTED_CONTEXT:,} tokens are assumed. AGENT_CONTEXT sets it"
+
+    def check_mcp(self) -> None:
+        """Start the approved MCP servers, and of the others see only that they could be started."""
+        entries: dict[str, Json] = {}
+
+        def read() -> str:
+            entries.update(mcp_entries(self.config.mcp_config))
+            return f"{len(entries)} servers are enabled"
+
+        self.report("MCP", read)
+        for name, entry in entries.items():
+            self.report(f"MCP {name}", partial(self.mcp_server, name, entry))
+
+    def mcp_server(self, name: str, entry: Json) -> str:
+        """Check one MCP server."""
+        server = McpServer(name, filled_in(entry), self.config.timeout, Path(os.devnull))
+        program = server.command[0]
+        if (
+            not shutil.which(program, path=server.variables.get("PATH"))
+            and not Path(entry.get("cwd", ""), program).is_file()
+        ):
+            raise ToolError(f"there is no program {program}. Install it, or fix the entry's `command`.")
+        if not self.config.mcp_config and not approval_file(name, entry).exists():
+            return "not started, since it is not approved here. A task at a terminal asks"
+        try:
+            return f"{len(server.chosen(server.start()))} tools"
+        except Exception as error:
+            raise ToolError(f"{error}. {server.traffic.last_words()} Fix its entry, or disable it.") from None
+
+    def check_desktop(self) -> None:
+        """Check the display, and all that the desktop tools need of it."""
+        if self.config.no_desktop or not has_desktop():
+            self.note(["display", *DESKTOP_CHECKS], "none is in use, so the desktop tools are left out")
+            return
+        platform = cache(open_platform)
+        if not self.report("display", lambda: f"{len(platform().windows())} windows"):
+            self.note(DESKTOP_CHECKS, "needs a display")
+            return
+        for label, check in platform().checks().items():
+            self.report(label, check)
+        self.report("accessibility", platform().tree.check)
+        self.has_packages("OCR", OCR_PACKAGES)
+
+
 # ── The command line ──
 
 
 def dispatch(config: Config) -> None:
     """Run the command that was asked for."""
+    if config.doctor:
+        return Doctor(config).run()
     if config.runs:
         return list_runs()
     if config.undo:
@@ -7960,6 +9153,7 @@ def main() -> NoReturn:
     for number in ENDING_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:  # One that nohup ignores stays ignored.
             signal.signal(number, terminated)
+    prepare_windows()
     end = as_stop(None)
     try:
         with at_exit:

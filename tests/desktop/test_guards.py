@@ -252,10 +252,11 @@ def test_the_focus_is_taken_back_after_the_answer(desktop):
     other.expect()
 
 
-def test_under_wayland_nothing_is_reported_as_delivered(desktop):
-    app, client = desktop.served("tk", ["button:Save"], env={"WAYLAND_DISPLAY": "wayland-none"})
+def test_under_wayland_a_window_that_x_cannot_reach_is_read_but_takes_no_input(desktop):
+    app, client = desktop.served("gtk3", ["button:Save"], env={"WAYLAND_DISPLAY": "wayland-none", "DISPLAY": ""})
+    assert client.look(app).refs('button "Save"')
     result = client.act(app, click("Save"))
-    assert not result.ok and ": delivered" not in result and "verified" not in result
+    assert not result.ok and "not_delivered" in result and "shell" in result
     app.expect()
 
 
