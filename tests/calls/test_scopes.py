@@ -48,18 +48,26 @@ def test_for_any_other_command_it_covers_just_that_and_lasts_one_run(deskhand):
 
 def test_allow_takes_a_closing_redirection_of_errors_for_no_operator(deskhand):
     commands = ["make test 2>&1", "make test 2>&1 >out", "make test 2>&1; touch x 2>&1"]
-    answering(deskhand, "--allow", "make test", "task", script=map(shell, commands))
-    assert ran(deskhand, "command") == commands[:1]
+    deskhand.do(*map(shell, commands), flags=["--allow", "make test", "--yes"])
+    assert [approval["by"] for approval in deskhand.events("approval")] == ["--allow", "--yes", "--yes"]
 
 
-@pytest.mark.parametrize("flags", [[], ["--allow-edits"]], ids=["a", "--allow-edits"])
-def test_leave_for_edits_covers_no_instructions_whatever_their_name_and_no_secret(deskhand, flags):
+@pytest.fixture
+def linked_instructions(deskhand):
     deskhand.file("docs/rules.md", "old\n")
     (deskhand.project / "AGENTS.md").symlink_to("docs/rules.md")
-    guarded = ["AGENTS.md", "docs/rules.md", "CLAUDE.md", "src/agents.md", "secrets.py", "../outside"]
-    script = [write(path, "new\n") for path in ["a.py", "src/b.py", *guarded]]
-    answering(deskhand, *flags, "task", script=script, answers="" if flags else "a")
+
+
+def test_always_for_edits_covers_no_instructions_whatever_their_name(deskhand, linked_instructions):
+    script = [write(path, "new\n") for path in ("a.py", "src/b.py", "AGENTS.md", "CLAUDE.md")]
+    answering(deskhand, "task", script=script, answers="a")
     assert ran(deskhand, "path") == ["a.py", "src/b.py"]
+
+
+def test_nor_does_allow_edits_cover_them_or_a_secret_or_the_outside(deskhand, linked_instructions):
+    guarded = ["AGENTS.md", "docs/rules.md", "CLAUDE.md", "src/agents.md", "secrets.py", "../outside"]
+    deskhand.do(*(write(path, path) for path in ["src/b.py", *guarded]), flags=["--allow-edits", "--yes"])
+    assert [approval["by"] for approval in deskhand.events("approval")] == ["--allow-edits", *["--yes"] * len(guarded)]
 
 
 def test_with_allow_edits_a_job_edits_and_runs_only_what_allow_names(deskhand):

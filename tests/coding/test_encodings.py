@@ -2,7 +2,6 @@
 
 import re
 
-import pytest
 from support.server import call, edit, read, text_of, write
 from support.terminal import answering
 
@@ -21,14 +20,18 @@ def source(comment):
     return f"import os\r\n\r\n# {comment}\r\nlimit = 10\r\n"
 
 
-@pytest.mark.parametrize(("encoding", "comment", "old", "new"), COMMENTS, ids=[one[0] for one in COMMENTS])
-def test_a_legacy_source_is_read_searched_and_edited_as_text(deskhand, encoding, comment, old, new):
-    path = deskhand.file("a.py", source(comment).encode(encoding))
-    script = read("a.py"), call("search", pattern=old), edit("a.py", old, new), write("a.py", f"# {new}", append=True)
-    text, found, edited, _ = deskhand.do(*script)
-    assert f"# {comment}\nlimit = 10" in text and f"a.py:3:# {comment}" in found
-    assert all(re.search(NAMES[encoding], result, re.IGNORECASE) for result in (text, found, edited))
-    assert path.read_bytes() == (source(comment.replace(old, new)) + f"# {new}\r\n").encode(encoding)
+def test_a_legacy_source_is_read_searched_and_edited_as_text(deskhand):
+    script = []
+    for number, (encoding, comment, old, new) in enumerate(COMMENTS):
+        name = deskhand.file(f"{number}.py", source(comment).encode(encoding)).name
+        script += [read(name), call("search", pattern=old), edit(name, old, new), write(name, f"# {new}", append=True)]
+    results = deskhand.do(*script)
+    for number, (encoding, comment, old, new) in enumerate(COMMENTS):
+        text, found, edited, _ = results[4 * number : 4 * number + 4]
+        assert f"# {comment}\nlimit = 10" in text and f"{number}.py:3:# {comment}" in found
+        assert all(re.search(NAMES[encoding], result, re.IGNORECASE) for result in (text, found, edited))
+        expected = source(comment.replace(old, new)) + f"# {new}\r\n"
+        assert (deskhand.project / f"{number}.py").read_bytes() == expected.encode(encoding)
 
 
 def test_replacing_an_ascii_sign_spares_the_characters_that_hold_its_byte(deskhand):

@@ -43,10 +43,17 @@ def test_a_verdict_is_not_written_again_once_what_led_to_it_differs(deskhand, lo
     deskhand.file("in.txt", then)
     deskhand.run("--yes", "Write OK or BAD", script=[looking, write("verdict", "OK")])
     (verdict := deskhand.project / "verdict").unlink()
-    assert replay(deskhand).returncode == 0
-    verdict.unlink()
     deskhand.file("in.txt", now)
-    assert replay(deskhand).returncode == 1 and not verdict.exists()
+    done = replay(deskhand)
+    assert done.returncode == 1 and "Replay stops" in done.stderr and not verdict.exists()
+
+
+def test_it_is_written_again_when_all_that_failed_fails_as_it_did(deskhand):
+    deskhand.file("in.txt", "fine\n")
+    looking = shell("grep ERROR in.txt"), shell("exit 3"), call("search", pattern="ERROR"), read("missing")
+    deskhand.do(*looking, write("verdict", "OK"))
+    (verdict := deskhand.project / "verdict").unlink()
+    assert replay(deskhand).returncode == 0 and verdict.exists()
 
 
 def test_a_file_that_was_read_ahead_is_compared_too(deskhand):

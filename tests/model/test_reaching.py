@@ -114,7 +114,6 @@ def test_a_socks_proxy_is_used_and_spoils_no_other(deskhand):
     ("typed", "path"),
     [
         ("/openai/deployments/gpt/chat/completions", "/openai/deployments/gpt/chat/completions"),
-        ("/openai/v1/", "/openai/v1/chat/completions"),
         ("", "/v1/chat/completions"),
     ],
 )

@@ -9,6 +9,7 @@ import pytest
 from support.backends import Ollama, listing, vllm
 from support.mcp_peers import Mock, configure
 from support.server import Raw, call, error, read, sse, write
+from support.terminal import Talk
 
 ARGUMENTS = '{"path": "a", "content": "x"}'
 CALL = f'{{"name": "write_file", "arguments": {ARGUMENTS}}}'
@@ -45,18 +46,21 @@ def native(arguments):
     return [{"id": "call1", "index": 0, "function": {"name": "write_file", "arguments": arguments}}]
 
 
-@pytest.mark.parametrize(
-    "answer",
-    [
+def answered(deskhand, answers, *opening):
+    """Have the model give each answer in a turn of one conversation. Return what they were taken to say."""
+    talk, deskhand.server.script = Talk(deskhand, "--yes"), list(opening)
+    for answer in answers:
+        talk.say("go on", answer)
+    return [reply["text"] for reply in deskhand.events("reply") if not reply["calls"] and not reply["fault"]]
+
+
+def test_after_native_calls_a_quoted_call_is_text(deskhand):
+    answers = [
         f"You could call it like this:\n```json\n{CALL}\n```",
         f"The model writes `<tool_call>{CALL}</tool_call>`, and we parse it.",
         "In Qwen's form: <function=shell><parameter=command>touch a</parameter></function>, for one.",
-    ],
-    ids=["fenced", "Hermes", "XML"],
-)
-def test_after_native_calls_a_quoted_call_is_text(deskhand, answer):
-    done = deskhand.run("--yes", "task", script=[read("."), answer])
-    assert done.stdout == f"{answer}\n" and os.listdir(deskhand.project) == []
+    ]
+    assert answered(deskhand, answers, read(".")) == answers and os.listdir(deskhand.project) == []
 
 
 def test_and_it_is_still_text_after_a_resume(deskhand):
@@ -65,17 +69,13 @@ def test_and_it_is_still_text_after_a_resume(deskhand):
     assert done.stdout == f"{answer}\n" and os.listdir(deskhand.project) == []
 
 
-@pytest.mark.parametrize(
-    "answer",
-    [
+def test_an_answer_that_mentions_markup_is_whole(deskhand):
+    answers = [
         "The parser drops all from <think> to </think>, and `</think>` alone. It closes with </think> too.",
         'The bug was in text.split("</think>")[1], which is fixed.',
         "Use read_file on the template, which puts `<|im_start|>` and `<tool_call>` round each turn.",
-    ],
-    ids=["in prose", "in code", "special tokens"],
-)
-def test_an_answer_that_mentions_markup_is_whole(deskhand, answer):
-    assert deskhand.run("task", script=[answer]).stdout == f"{answer}\n"
+    ]
+    assert answered(deskhand, answers) == answers
 
 
 @pytest.mark.parametrize("markups", [MARKUPS | BARE_LLAMA, AFTER_WORDS], ids=["alone", "after words"])
