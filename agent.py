@@ -2772,6 +2772,13 @@ class Box(NamedTuple):
         bottom = max(self.y + self.height, other.y + other.height)
         return Box(x, y, right - x, bottom - y)
 
+    def within(self, other: "Box") -> "Box":
+        """Give the part of the box that lies in another, which it must overlap."""
+        x, y = max(self.x, other.x), max(self.y, other.y)
+        right = min(self.x + self.width, other.x + other.width)
+        bottom = min(self.y + self.height, other.y + other.height)
+        return Box(x, y, right - x, bottom - y)
+
     def grown(self, across: int, down: int) -> "Box":
         """Give the box with a margin on each side."""
         return Box(self.x - across, self.y - down, self.width + 2 * across, self.height + 2 * down)
@@ -2797,6 +2804,7 @@ class Window:
     is_native: bool = False  # Under Wayland, whether X cannot see it.
     granted: bool = False
     covers: tuple[Box, ...] = ()  # What lies over it.
+    popups: tuple[Box, ...] = ()  # Its program's open menus and lists.
 
     def __str__(self) -> str:
         """Its line in the list of windows. Of one that is not granted, only the program shows."""
@@ -2816,7 +2824,7 @@ class Element:
     value: str = ""
     row: str = ""  # What tells it from its twins.
     shape: str = ""  # Of a contour, the digest of what is drawn in it.
-    is_number: bool = False  # Whether it is a field that takes its text only once the focus has left it.
+    is_number: bool = False  # Whether it is a field for a number, which takes keys only once the focus has left it.
     unseen: int = 0  # How many of its children lie off screen, and were left out.
     ref: str = ""
 
@@ -2894,7 +2902,7 @@ class Tree(Protocol):
         """Press a control, with no pointer."""
 
     def set_text(self, element: Element, text: str) -> bool:
-        """Replace a field's text, or a slider's value, with no keys."""
+        """Replace a field's text, or a slider's or a number field's value, with no keys."""
 
     def choose(self, element: Element, is_wanted: Callable[[str], bool]) -> bool:
         """Pick an option of a closed drop-down, by its name."""
@@ -2977,6 +2985,12 @@ class Shield:
         """Give a method in its shielded form, and anything else as it is."""
         member = getattr(self.inner, name)
         return uninterrupted()(member) if callable(member) else member
+
+
+def number_of(text: str) -> float | None:
+    """Read the number that a text begins with, as "5,00 cm" does."""
+    number = re.match(r"-?\d+([.,]\d+)?", text.strip())
+    return float(number[0].replace(",", ".")) if number else None
 
 
 def poll(check: Callable[[], T], seconds: float) -> T:
@@ -3073,7 +3087,14 @@ def paste_text(text: str, afterwards: ExitStack, platform: Platform, *, holds_mo
 
 Handle = tuple[str, str]  # A node's application on the bus, and its path.
 
-ATSPI_ROLES = {"push button": "button", "text": "entry", "text box": "entry", "spin button": "entry", "canvas": "icon"}
+ATSPI_ROLES = {  # Our words for those of the toolkits.
+    **dict.fromkeys(["text", "text box", "search box", "spin button", "spin box"], "entry"),
+    "push button": "button",
+    "canvas": "icon",
+    "radio": "radio button",
+    "menu item radio": "radio menu item",
+    "menu item checkbox": "check menu item",
+}
 ATSPI_STATES = {4: "checked", 10: "expanded", 12: "focused", 23: "selected", 39: "default"}  # By AtspiStateType.
 ATSPI_ENABLED = 1 << 8 | 1 << 24  # Toolkits set "enabled", "sensitive" or both.
 ATSPI_EDITABLE = 1 << 7
@@ -3081,6 +3102,7 @@ ATSPI_FOCUSED = 1 << 12
 ATSPI_SHOWING = 1 << 25
 ATSPI_MAY_SHOW = 1 << 30 | 1 << 22  # "visible", or "selectable", which is all that a row off screen has.
 ATSPI_PASSWORD_ROLE = 40
+ATSPI_SCROLL_ANYWHERE = 6
 ATSPI_LABELLED_BY = 2
 ATSPI_REGISTRY = ("org.a11y.atspi.Registry", "/org/a11y/atspi/accessible/root")
 ATSPI_LAUNCHER = ("org.a11y.Bus", "/org/a11y/bus")
@@ -3092,6 +3114,9 @@ PROSE = ("paragraph", "heading", "section", "list item", "table cell", "static",
 SHEET_SIZE = 1_000_000  # A table with more children is a spreadsheet.
 DESKTOPS_OWN = re.compile("gnome-shell|mutter|xdg-desktop-portal|plasmashell|kwin")  # They ask for consent.
 SEARCHED_ROWS = 20_000
+SHORT_LIST = 15  # An open drop-down shows this many options at once.
+POPUP_SHADOW = 60  # A pop-up's window may be this many pixels larger than what is in it.
+MENUS = ("menu", "popup menu", "window")  # What a pop-up's own top-level node may be.
 
 
 class Quirks(NamedTuple):
@@ -3105,13 +3130,20 @@ class Quirks(NamedTuple):
     counts_from_window: bool = False  # It knows nothing of the screen.
     hides_by_contains: bool = False  # It marks nothing as showing, but denies that a hidden node holds any point.
     needs_match: bool = False  # It answers a probe of a huge list later, if at all.
+    misplaces_popups: bool = False  # It gives where a pop-up would lie if nothing had placed it.
+    makes_rows_lazily: bool = False  # A list has only the rows that show, each of which knows how many there are.
 
 
 def quirks_of(toolkit: str, version: str) -> Quirks:
     """Look a toolkit up by the name that it gives. GTK 4 spells its own in capitals."""
     by_name = {
         "gtk": Quirks(actions_freeze=True),
-        "GTK": Quirks(counts_from_window=True, hides_by_contains=version_numbers(version) < [4, 12]),
+        "GTK": Quirks(
+            counts_from_window=True,
+            hides_by_contains=version_numbers(version) < [4, 12],
+            misplaces_popups=True,
+            makes_rows_lazily=True,
+        ),
         "Gecko": Quirks(is_browser=True, ignores_set_text=True),
         "Chromium": Quirks(is_browser=True, ignores_set_text=True, needs_match=True),
     }
@@ -3165,6 +3197,11 @@ class AtspiBus:
         """Give a node's states, as bits."""
         low, high = await self.call(handle, "Accessible.GetState") or (0, 0)
         return int(high << 32 | low)
+
+    async def text(self, handle: Handle) -> str:
+        """Read a node's text. GTK 4 gives none unless it is told the length."""
+        length = await self.get(handle, "Text.CharacterCount")
+        return (length and await self.call(handle, "Text.GetText", "ii", 0, min(length, LONGEST_VALUE))) or ""
 
     async def set_enabled(self, *, is_on: bool) -> bool:
         """Set the desktop's switch for accessibility, and tell how it was."""
@@ -3255,9 +3292,10 @@ def cell_address(row: int, column: int) -> str:
 class AtspiWalk:
     """One reading of one window, with what its toolkit gets wrong put right."""
 
-    def __init__(self, bus: AtspiBus, quirks: Quirks, origin: Point, *, whole: bool) -> None:
+    def __init__(self, bus: AtspiBus, quirks: Quirks, window: Window, origin: Point, *, whole: bool) -> None:
         self.bus = bus
         self.quirks = quirks
+        self.window = window
         self.origin = origin  # What the toolkit's coordinates count from.
         self.whole = whole
 
@@ -3266,30 +3304,40 @@ class AtspiWalk:
         parent = place.parent
         states = await self.bus.states(handle)
         shows = bool(states & ATSPI_SHOWING) or self.quirks.hides_by_contains
-        if not shows:
-            is_scrolled_away = (
-                place.scrolls and states & ATSPI_MAY_SHOW and parent.role != "scroll pane"
-            )  # Not its bars.
-            if not (is_scrolled_away and self.whole):
-                parent.unseen += bool(is_scrolled_away)
-                return
+        if not shows and parent.role == "scroll pane":  # Once scrolled, GTK 3's viewport says that it is hidden.
+            if await self.bus.call(handle, "Accessible.GetRoleName") == "viewport":
+                await together(*(self.read(child, place) for child in await self.bus.children(handle)))
+            return
+        is_scrolled_away = not shows and place.scrolls and bool(states & ATSPI_MAY_SHOW)
+        if not shows and not (is_scrolled_away and self.whole):
+            parent.unseen += is_scrolled_away
+            return
         node = await self.bus.basics(handle, from_window=self.quirks.counts_from_window)
-        if not node.role or await self.is_phantom(handle, node):
+        if not node.role or (shows and await self.is_phantom(handle, node, parent)):
+            parent.unseen += node.role == "list item"
             return
         is_unscaled = node.role == "document web" and node.extents.width == parent.box.width  # As Chromium's pages are.
         scale = 1 if is_unscaled else place.scale
         element = self.element(handle, node, states, scale)
-        if not shows:
+        if is_scrolled_away:
             element.states.append("off screen")
         if parent.role == "sheet":
             element.role = "sheet cell"
         parent.children.append(element)
-        await self.read_text(element, node)
-        scrolls = (place.scrolls or node.role in (*SCROLLING, *LISTS)) and not element.is_pressable()
-        children = await self.children(element, node)
-        await together(*(self.read(child, Place(element, scale, scrolls)) for child in children))
+        await self.read_text(element, node, is_editable=bool(states & ATSPI_EDITABLE))
+        await self.read_children(node, Place(element, scale, place.scrolls))
         if (node.role, parent.role) == ("root pane", "panel"):
             await self.lower_libreoffice(element, parent.box.y - element.box.y)
+
+    async def read_children(self, node: Basics, place: Place) -> None:
+        """Read what is within a node."""
+        element = place.parent
+        scrolls = (place.scrolls or node.role in (*SCROLLING, *LISTS)) and not element.is_pressable()
+        children = await self.children(element, node)
+        await together(*(self.read(child, place._replace(scrolls=scrolls)) for child in children))
+        if self.quirks.makes_rows_lazily and node.role == "list" and children:
+            attributes = await self.bus.call(children[0], "Accessible.GetAttributes") or {}
+            element.unseen += max(0, int(attributes.get("setsize", 0)) - len(children))
 
     def element(self, handle: Handle, node: Basics, states: int, scale: int) -> Element:
         """Put a node in our own terms."""
@@ -3303,12 +3351,16 @@ class AtspiWalk:
         role = "sheet" if node.size > SHEET_SIZE else ATSPI_ROLES.get(node.role, node.role)
         if role == "combo box" and states & ATSPI_EDITABLE and self.quirks.is_browser:  # As its address bar is.
             role = "entry"
-        return Element(role, name, box, (handle[0], handle[1]), words, is_number=node.role == "spin button")
+        return Element(role, name, box, (handle[0], handle[1]), words, is_number=node.role.startswith("spin"))
 
-    async def is_phantom(self, handle: Handle, node: Basics) -> bool:
+    async def is_phantom(self, handle: Handle, node: Basics, parent: Element) -> bool:
         """Tell whether a node that seems to show does not."""
         if node.role == "menu bar" and not node.extents.height:  # LibreOffice has a second bar, with no height.
             return True
+        if node.role == "table cell" and not node.extents.width:  # GTK 3 keeps a row's unused parts so.
+            return True
+        if parent.role == "combo box" and node.role in (*LISTS, *MENUS):  # Most say that they show when closed.
+            return not self.window.popups and "expanded" not in parent.states
         if self.quirks.hides_by_contains:
             return not await self.bus.call(handle, "Component.Contains", "iiu", *node.extents.centre, 1)
         return False
@@ -3326,8 +3378,6 @@ class AtspiWalk:
     async def children(self, element: Element, node: Basics) -> list[Handle]:
         """List a node's children; or if there are too many, those that may show."""
         handle = element.handle
-        if element.role == "combo box" and self.quirks.is_browser and "expanded" not in element.states:
-            return []  # Its list says that it shows.
         if node.size <= MANY_CHILDREN:
             return await self.bus.children(handle) if node.size else []
         if self.whole and element.role == "sheet":
@@ -3382,46 +3432,52 @@ class AtspiWalk:
             columns = 2 + max(column for (_, column), cell in zip(places, cells) if cell in filled)
         return used or in_view
 
-    async def read_text(self, element: Element, node: Basics) -> None:
-        """Read what a node holds, unless that is a password, and look further for a control's name if it has none."""
+    async def read_text(self, element: Element, node: Basics, *, is_editable: bool) -> None:
+        """Read what a node holds, and look further for a control's name if it has none."""
         handle = element.handle
         if element.role in ("entry", "password text"):
-            if await self.bus.call(handle, "Accessible.GetRole") == ATSPI_PASSWORD_ROLE:
-                element.role = "password"
-            else:
-                element.value = await self.text_of(handle)
+            await self.read_field(element)
         elif node.role in PROSE or (node.role == "label" and self.quirks.is_browser):
-            await self.read_prose(element)
+            await self.read_prose(element, is_editable=is_editable)
         elif element.role in ("slider", "progress bar"):
             element.value = f"{await self.bus.get(handle, 'Value.CurrentValue') or 0:g}"
         elif element.role == "combo box":
             element.value = await self.chosen_option(handle) or element.name
             element.name = "" if element.name == element.value else element.name  # Most toolkits name it so.
-        if not element.name and element.role in SETTABLE and node.role not in PROSE:
+        if not element.name and (element.role in SETTABLE or "menu item" in element.role) and node.role not in PROSE:
             element.name = await self.label_of(handle)
-        elif not element.name and element.is_pressable():
-            element.name = await self.bus.get(handle, "Accessible.Description") or ""
+        if not element.name and element.is_pressable() and element.role not in SETTABLE:
+            tip = await self.bus.get(handle, "Accessible.Description") or ""
+            element.name = re.sub("<[^>]*>", "", tip).partition("\n")[0]  # Qt's tips are HTML.
 
-    async def read_prose(self, element: Element) -> None:
+    async def read_field(self, element: Element) -> None:
+        """Read a field, unless it is for a password. The parts of a date in Chromium have a number but no text."""
+        if await self.bus.call(element.handle, "Accessible.GetRole") == ATSPI_PASSWORD_ROLE:
+            element.role = "password"
+            return
+        element.value = await self.bus.text(element.handle)
+        if element.is_number and not element.value:
+            number = await self.bus.get(element.handle, "Value.CurrentValue")
+            element.value = f"{number:g}" if number else ""
+
+    async def read_prose(self, element: Element, *, is_editable: bool) -> None:
         """Read running text. What can be typed over is a value, and the rest is a name."""
-        text = (await self.text_of(element.handle)).replace("\ufffc", "").strip()  # U+FFFC stands for a child.
-        if element.role in ("sheet cell", "paragraph") or (element.name and element.role in ("table cell", "heading")):
-            element.value = "" if text == element.name and element.role != "sheet cell" else text
+        text = (await self.bus.text(element.handle)).replace("\ufffc", "")  # That stands for a child.
+        text, element.name = (words.lstrip("•◦▪■").strip() for words in (text, element.name))
+        if element.role == "sheet cell" or (element.role == "paragraph" and is_editable):
+            element.value = text
+        elif element.name and element.role in ("table cell", "heading"):
+            element.value = "" if text == element.name else text
         else:
             element.name = text or element.name  # A browser puts a field's value in the name of the label round it.
-        if element.role == "section" and text:
-            element.role = "label"
-
-    async def text_of(self, handle: Handle) -> str:
-        """Read a node's text. GTK 4 gives none unless it is told the length."""
-        length = await self.bus.get(handle, "Text.CharacterCount")
-        return (length and await self.bus.call(handle, "Text.GetText", "ii", 0, min(length, LONGEST_VALUE))) or ""
+            if element.role in ("section", "paragraph"):
+                element.role = "label" if text else "section"
 
     async def label_of(self, handle: Handle) -> str:
-        """Read the label that a control says is its own."""
+        """Read the label that a control says is its own. That of a GTK 4 menu item has text but no name."""
         for kind, targets in await self.bus.call(handle, "Accessible.GetRelationSet") or []:
             if kind == ATSPI_LABELLED_BY and targets:
-                return str(await self.bus.get(targets[0], "Accessible.Name") or "")
+                return str(await self.bus.get(targets[0], "Accessible.Name") or await self.bus.text(targets[0]))
         return ""
 
     async def chosen_option(self, combo: Handle) -> str:
@@ -3460,6 +3516,23 @@ class Atspi:
             raise ConnectionError(error) from None
 
     def read(self, window: Window, root: Element, *, whole: bool) -> bool:
+        """Fill `root`. At the first reading of a browser, wait for its page, which comes a piece at a time."""
+        known = set(self.quirks)
+        is_complete = self.read_once(window, root, whole=whole)
+
+        def has_settled() -> bool:
+            nonlocal is_complete
+            before = [(str(element), element.box) for element in root.walk()]
+            time.sleep(0.2)
+            root.children = []
+            is_complete = self.read_once(window, root, whole=whole)
+            return has_page(root) and before == [(str(element), element.box) for element in root.walk()]
+
+        if any(self.quirks[application].is_browser for application in self.quirks.keys() - known):
+            poll(has_settled, READ_SECONDS)
+        return is_complete
+
+    def read_once(self, window: Window, root: Element, *, whole: bool) -> bool:
         """Fill `root`. With no bus there is no tree, which is no error."""
         try:
             self.run(self.read_window(window, root, whole=whole), 3 * READ_SECONDS if whole else READ_SECONDS)
@@ -3470,42 +3543,25 @@ class Atspi:
         return True
 
     async def read_window(self, window: Window, root: Element, *, whole: bool) -> None:
-        """Read a window. At the first reading of a browser, wait a while for its page."""
-        import asyncio
-
+        """Read a window, after learning its toolkit if its application is new to us."""
         application = await self.bus.application(window.pid)
         if not application:
             return
-        is_new = application[0] not in self.quirks
-        if is_new:
+        if application[0] not in self.quirks:
             toolkit = await self.bus.get(application, "Application.ToolkitName")
-            self.quirks[application[0]] = quirks_of(
-                toolkit, await self.bus.get(application, "Application.Version") or ""
-            )
+            version = await self.bus.get(application, "Application.Version")
+            self.quirks[application[0]] = quirks_of(toolkit, version or "")
         await self.read_frame(application, window, root, whole=whole)
-        deadline = time.monotonic() + READ_SECONDS * 2 / 3
-        while is_new and self.quirks[application[0]].is_browser and time.monotonic() < deadline:
-            if any(element.role == "document web" and element.children for element in root.walk()):
-                return
+        if self.quirks[application[0]].is_browser and not has_page(root):
             await self.bus.call(application, "Accessible.GetAttributes")  # By this Chromium knows a reader.
-            await asyncio.sleep(0.1)
-            fresh = replace(root, children=[])
-            await self.read_frame(application, window, fresh, whole=whole)
-            root.children = fresh.children
 
     async def read_frame(self, application: Handle, window: Window, root: Element, *, whole: bool) -> None:
         """Read the frame that fits the window best, and the pop-up menus of its application."""
         quirks = self.quirks[application[0]]
         handles = await self.bus.children(application)
-        tops = dict(
-            zip(
-                handles,
-                await together(*(self.bus.basics(handle, from_window=quirks.counts_from_window) for handle in handles)),
-            )
-        )
-        popups = [
-            handle for handle, top in tops.items() if top.role in ("window", "popup menu", "menu") and not top.name
-        ]
+        nodes = await together(*(self.bus.basics(handle, from_window=quirks.counts_from_window) for handle in handles))
+        tops = dict(zip(handles, nodes))
+        popups = [handle for handle, top in tops.items() if top.role in MENUS and not top.name]
         frames = [handle for handle, top in tops.items() if handle not in popups and is_frame_of(window, top)]
         if not frames:
             return
@@ -3513,8 +3569,10 @@ class Atspi:
         extents = tops[handle].extents
         scale = max(1, round(window.box.width / max(1, extents.width)))  # Toolkits report logical pixels.
         origin = gtk4_origin(window.box, extents, scale) if quirks.counts_from_window else (0, 0)
-        walk = AtspiWalk(self.bus, quirks, origin, whole=whole)
+        walk = AtspiWalk(self.bus, quirks, window, origin, whole=whole)
         await together(*(walk.read(top, Place(root, scale)) for top in [handle, *popups]))
+        for popup in window.popups if quirks.misplaces_popups else ():
+            move_into(popup, root)
 
     def check(self) -> str:
         """See that the bus answers."""
@@ -3553,21 +3611,16 @@ class Atspi:
 
     def switch_on(self, window: Window) -> bool:
         """Switch accessibility on. The setting lasts, so a file tells the next run of it, should we be killed."""
-        import psutil
-
-        SWITCHED_ON.parent.mkdir(parents=True, exist_ok=True)
         try:
-            if self.run(self.bus.set_enabled(is_on=True)):
-                return False
+            was_on = self.run(self.bus.set_enabled(is_on=True))
         except OSError:
             return False
-        SWITCHED_ON.write_text(str(os.getpid()))
-        at_exit.callback(self.switch_off)
-        console.say("Switched the desktop's accessibility setting on, until this run ends.", "quiet")
-        with suppress(psutil.Error):  # Only a program that has a bridge to the bus can take notice.
-            if sys.platform == "linux":
-                return any(re.search("atk|Qt", part.path) for part in psutil.Process(window.pid).memory_maps())
-        return True
+        if not was_on:
+            SWITCHED_ON.parent.mkdir(parents=True, exist_ok=True)
+            SWITCHED_ON.write_text(str(os.getpid()))
+            at_exit.callback(self.switch_off)
+            console.say("Switched the desktop's accessibility setting on, until this run ends.", "quiet")
+        return may_have_bridge(window.pid)
 
     def switch_off(self) -> None:
         """Put the setting back. With no bus to do it on, that is left to a later run."""
@@ -3584,15 +3637,15 @@ class Atspi:
         return self.operate(element.handle, "Action.DoAction", "i", 0)
 
     def set_text(self, element: Element, text: str) -> bool:
-        """Replace a field's text, or a slider's value."""
+        """Replace a field's text, or a slider's or a number field's value."""
         from dbus_fast import Variant
 
-        if element.role == "slider":
-            value = "org.a11y.atspi.Value", "CurrentValue", Variant("d", float(text))
+        if element.is_field() and self.quirks[element.handle[0]].ignores_set_text:
+            return False
+        if element.role == "slider" or element.is_number:
+            value = "org.a11y.atspi.Value", "CurrentValue", Variant("d", number_of(text) or 0.0)
             self.run(self.bus.send(element.handle, f"{DBUS}.Properties.Set", "ssv", *value))
             return True
-        if self.quirks[element.handle[0]].ignores_set_text:
-            return False
         return self.operate(element.handle, "EditableText.SetTextContents", "s", text)
 
     def choose(self, element: Element, is_wanted: Callable[[str], bool]) -> bool:
@@ -3601,9 +3654,13 @@ class Atspi:
         async def options() -> list[tuple[Handle, str]]:
             lists = await self.bus.children(element.handle)
             handles = await self.bus.children(lists[0]) if lists else []
-            return list(zip(handles, await together(*(self.bus.get(one, "Accessible.Name") for one in handles))))
+            names = await together(*(self.bus.get(handle, "Accessible.Name") for handle in handles))
+            return list(zip(handles, names))
 
-        for index, (option, name) in enumerate(self.run(options())):
+        offered = self.run(options())
+        if self.can_freeze(element) and len(offered) <= SHORT_LIST:  # A choice such as "Other..." opens a dialog.
+            return False
+        for index, (option, name) in enumerate(offered):
             if is_wanted(name or ""):
                 if self.quirks[option[0]].is_browser:
                     return self.operate(option, "Action.DoAction", "i", 0)
@@ -3618,15 +3675,14 @@ class Atspi:
 
     def reveal(self, element: Element) -> bool:
         """Scroll an element into view. A row that cannot be told to is scrolled to when it takes the focus."""
-        anywhere = 6
-        return self.operate(element.handle, "Component.ScrollTo", "u", anywhere) or self.focus(element)
+        return self.operate(element.handle, "Component.ScrollTo", "u", ATSPI_SCROLL_ANYWHERE) or self.focus(element)
 
     def cell(self, sheet: Element, row: int, column: int) -> Element | None:
         """Fetch a cell, with its text. It gets no place of its own, since it may be off screen."""
         handle = self.run(self.bus.call(sheet.handle, "Table.GetAccessibleAt", "ii", row, column))
         if not handle:
             return None
-        text = self.run(AtspiWalk(self.bus, Quirks(), (0, 0), whole=False).text_of(handle))
+        text = self.run(self.bus.text(handle))
         is_alone = (self.run(self.bus.get(sheet.handle, "Selection.NSelectedChildren")) or 0) <= 1
         states = ["focused"] if self.run(self.bus.states(handle)) & ATSPI_FOCUSED and is_alone else []
         return Element("sheet cell", cell_address(row, column), sheet.box, tuple(handle), states, value=text)
@@ -3638,6 +3694,30 @@ class Atspi:
         except OSError:
             self.bus.hang_up(handle[0])
             return True
+
+
+def may_have_bridge(pid: int) -> bool:
+    """Tell whether a process may have loaded a bridge to the bus. Without one it can never give a tree."""
+    try:
+        return bool(re.search(b"libatk|Qt", Path(f"/proc/{pid}/maps").read_bytes()))
+    except OSError:
+        return True
+
+
+def has_page(root: Element) -> bool:
+    """Tell whether a browser's tree has a page with content. Firefox at first knows nothing of its place."""
+    return any(part.role == "document web" and part.children and part.box.width > 0 for part in root.walk())
+
+
+def move_into(popup: Box, root: Element) -> None:
+    """Move the element that is most nearly a pop-up's size, with all within it, to the middle of that pop-up."""
+    spare = {part: (popup.width - part.box.width, popup.height - part.box.height) for part in root.descendants()}
+    fitting = [part for part, sides in spare.items() if all(0 <= side <= POPUP_SHADOW for side in sides)]
+    if fitting:
+        content = min(fitting, key=lambda part: sum(spare[part]))
+        right, down = (ours - theirs for ours, theirs in zip(popup.centre, content.box.centre))
+        for part in content.walk():
+            part.box = part.box.moved(right, down)
 
 
 def is_frame_of(window: Window, top: Basics) -> bool:
@@ -3822,12 +3902,22 @@ class X11:
     def key(self, chord: str) -> None:
         """Press keys together. A character goes by its code, since xdotool has no name for most."""
         names = [hex(ord(key)) if len(key) == 1 else X_KEYSYMS.get(key, key.title()) for key in keys_of(chord)]
-        run_program("xdotool", "key", "--clearmodifiers", "--delay", 0, "+".join(names))
+        self.use_keyboard("key", "+".join(names))
+
+    def use_keyboard(self, command: str, *arguments: str, text: str = "") -> None:
+        """Send keys with no modifier in force. xdotool would switch Caps Lock off for good, so that is done here."""
+        from Xlib.X import LockMask
+
+        with ExitStack() as afterwards:
+            if self.root.query_pointer().mask & LockMask:
+                run_program("xdotool", "key", "Caps_Lock")
+                afterwards.callback(run_program, "xdotool", "key", "Caps_Lock")
+            run_program("xdotool", command, "--clearmodifiers", "--delay", 0, *arguments, input=text.encode())
 
     def write(self, text: str, afterwards: ExitStack) -> None:
         """Type text. xdotool garbles all but ASCII, so the rest is pasted."""
         if text.isascii() and text.isprintable():
-            run_program("xdotool", "type", "--clearmodifiers", "--delay", 0, "--file", "-", input=text.encode())
+            self.use_keyboard("type", "--file", "-", text=text)
         else:
             self.paste(text, afterwards)
 
@@ -4109,9 +4199,9 @@ class Xa11y:
         return self.act(element, "press")
 
     def set_text(self, element: Element, text: str) -> bool:
-        """Replace a field's text, or a slider's value."""
-        if element.role == "slider":
-            return self.act(element, "set_numeric_value", float(text))
+        """Replace a field's text, or a slider's or a number field's value."""
+        if element.role == "slider" or element.is_number:
+            return self.act(element, "set_numeric_value", number_of(text) or 0.0)
         return self.act(element, "set_value", text)
 
     def choose(self, element: Element, is_wanted: Callable[[str], bool]) -> bool:
@@ -4724,48 +4814,78 @@ def settle(state: Callable[[], object], quiet: float = 0.15) -> None:
 # ── From a tree to a map ──
 
 ROW_WIDTH = 200
-NAMED_BY_LABEL = (*FIELDS, "combo box", "slider")
+NAMED_BY_LABEL = (*FIELDS, "combo box", "date editor", "slider")
+LABELS = ("label", "text", "static")
 ALIGNED = 10  # Left edges nearer than this many pixels are in one column.
 
 
 def tidy(parent: Element, viewport: Box | None = None, *, whole: bool = False) -> Counter[tuple[str, str]]:
     """Make a tree fit to be a map. Return how often each role and name occurs in it."""
-    if parent.role in SCROLLING:
-        viewport = parent.box
-    elif parent.is_pressable():  # Its menu may hang outside the pane.
+    if parent.is_pressable():  # Its menu may hang outside the pane.
         viewport = None
+    elif (is_scrolling(parent) or (parent.role == "list" and parent.unseen)) and min(parent.box[2:]) > 0:
+        viewport = parent.box
     for child in parent.children:
-        if viewport and not viewport.overlaps(child.box) and "off screen" not in child.states:
-            child.states.append("off screen")
+        confine(child, viewport, is_away="off screen" in parent.states)
     kept = [child for child in parent.children if whole or "off screen" not in child.states]
     parent.unseen += len(parent.children) - len(kept)
     parent.children = sorted(child for child in kept if not repeats_name(child, parent))
     name_fields(parent)
 
     counts = {child: tidy(child, viewport, whole=whole) for child in parent.children}
+    fill_in_value(parent)
     total = Counter([(parent.role, parent.name)])
     for within in counts.values():
         total.update(within)
     for child, within in counts.items():
         for element in child.walk():
             key = element.role, element.name
-            if element.is_listed() and within[key] == 1 and total[key] > 1:
+            if within[key] == 1 and total[key] > 1 and element.is_listed():
                 element.row = row_of(element, child, parent.children)
     return total
 
 
+def scroll_bars(pane: Element) -> list[Element]:
+    """List an element's own scroll bars. Qt wraps each in a box."""
+    parts = (child.children[0] if child.role == "filler" and child.children else child for child in pane.children)
+    return [part for part in parts if part.role == "scroll bar"]
+
+
+def is_scrolling(element: Element) -> bool:
+    """Tell whether an element shows only a part of what it holds. Qt and GTK 4 have no role for that."""
+    return element.role in SCROLLING or (element.role in ("filler", "group", "generic") and bool(scroll_bars(element)))
+
+
+def confine(element: Element, viewport: Box | None, *, is_away: bool) -> None:
+    """Cut an element's box to the part that shows, so that a click lands on it; or mark it as off screen."""
+    if "off screen" in element.states or element.box.width < 0:  # The latter does not know its place.
+        return
+    if is_away or (viewport and not viewport.overlaps(element.box)):
+        element.states.append("off screen")
+    elif viewport:
+        element.box = element.box.within(viewport)
+
+
 def repeats_name(child: Element, parent: Element) -> bool:
-    """Tell whether a child is only a label, or a box of labels, that says again what its parent does."""
-    said = (parent.name, parent.name.replace("_", ""), parent.value)
+    """Tell whether a child is only a label, a box of labels or a picture, and says what is said already."""
     if child.children:
-        return parent.is_pressable() and not child.is_listed() and all(repeats_name(c, parent) for c in child.children)
-    return child.role in ("label", "static") and child.name in said
+        is_bare = parent.is_pressable() and not child.is_listed()
+        return is_bare and all(repeats_name(part, parent) for part in child.children)
+    if child.role == "image":
+        return any(other.role == "label" and other.name == child.name for other in parent.children)
+    if child.role == "static":  # A browser's piece of its parent's text.
+        return child.name in parent.name or child.name in parent.value
+    return child.role == "label" and child.name in (parent.name, parent.name.replace("_", ""), parent.value)
 
 
 def name_fields(parent: Element) -> None:
     """Name each unnamed field after the label before it. One found by sight must be beside or under that label."""
-    for label, element in pairwise(parent.children):
-        if element.name or element.role not in NAMED_BY_LABEL or label.role not in ("label", "text"):
+    filled = [child.box for child in parent.children if child.value and not child.handle]
+    contents = [
+        text for text in parent.children if not text.value and any(box.holds(text.box.centre) for box in filled)
+    ]
+    for label, element in pairwise(child for child in parent.children if child not in contents):
+        if element.name or element.role not in NAMED_BY_LABEL or label.role not in LABELS:
             continue
         if element.handle or element.box.is_on_line_of(label.box) or abs(element.box.x - label.box.x) < ALIGNED:
             element.name = label.name
@@ -4774,6 +4894,14 @@ def name_fields(parent: Element) -> None:
         within = [element for element in controls if element.is_field()] or controls
         if len(within) == 1 and not within[0].name:
             within[0].name = parent.name
+
+
+def fill_in_value(element: Element) -> None:
+    """Give a date, and a drop-down that does not say what is chosen, the value that its parts show."""
+    if element.role == "date editor":
+        element.value = " ".join(part.value or "-" for part in element.descendants() if part.is_field())
+    elif element.role == "combo box" and not element.value:
+        element.value = next((part.name for part in element.descendants() if part.role == "label"), "")
 
 
 def row_of(twin: Element, holder: Element, siblings: list[Element]) -> str:
@@ -4785,7 +4913,7 @@ def row_of(twin: Element, holder: Element, siblings: list[Element]) -> str:
                 words += names_besides(twin, sibling)
     if not words and twin.is_pressable():
         words = [element.value for element in holder.walk() if element.value]
-    return " ".join(words)[:ROW_WIDTH]
+    return " ".join(dict.fromkeys(words))[:ROW_WIDTH]
 
 
 def names_besides(twin: Element, tree: Element) -> list[str]:
@@ -4804,13 +4932,16 @@ def element_at(elements: Iterable[Element], point: Point) -> Element | None:
 OCR_PACKAGES = ["rapidocr>=3.10", "onnxruntime>=1.20"]
 OCR_SETTINGS = {
     "Global.log_level": "critical",
+    "Global.use_preprocess_img": False,  # It would stretch a word out of shape.
     "Det.limit_side_len": 32,  # By default a small picture is enlarged, at five times the cost.
-    "Rec.rec_img_shape": [3, 48, 48],  # By default each word is padded to 320 pixels.
+    "Rec.rec_img_shape": [3, 48, 224],  # Each word is padded to this width. With less, "Print..." loses letters.
     "Rec.rec_batch_num": 1,
 }
 CONTROL_WIDTHS = range(15, 900)
 CONTROL_HEIGHTS = range(15, 150)
-FIELD_SHAPE = 4  # An outline this many times wider than it is high may be a field.
+FIELD_SHAPE = 4  # An empty frame this many times wider than it is high is a field.
+STRAIGHT = 0.95  # An edge runs along this much of each side of a frame.
+BORDERS = 8  # A frame's upper and lower borders take up this many pixels at most.
 INK = 40  # A pixel that differs this much from its background is drawn on it.
 LARGEST_SEARCHED = 1600 * 1000  # Pixels. A larger window is shrunk, to find where its text is.
 IDEOGRAPHS = re.compile("[\u2e80-\u9fff]")
@@ -4848,16 +4979,82 @@ def inked_runs(ink: "Pixels", line: Box) -> list[Box]:
     return [Box(line.x + first, line.y, last - first + 1, line.height).grown(3, 0) for first, last in runs]
 
 
-def outlines_in(grey: "Pixels") -> list[Box]:
-    """Find the outlines of what may be controls."""
+def split_at_frames(line: Box, frames: list[Box]) -> list[Box]:
+    """Split a line into what is inside a frame and what is outside, as a label and its field's text must be."""
+    pieces = []
+    left, right = line.x, line.x + line.width
+    for frame in sorted(frame for frame in frames if frame.overlaps(line) and frame.is_on_line_of(line)):
+        pieces += [line._replace(x=left, width=frame.x - 1 - left), line.within(frame.grown(-2, -1))]
+        left = max(left, frame.x + frame.width + 1)
+    pieces.append(line._replace(x=left, width=right - left))
+    return [piece for piece in pieces if piece.width > 0]
+
+
+def boxes_round(edges: "Pixels") -> list[Box]:
+    """Give the box of each contour that has the size of a control."""
+    import cv2
+
+    contours, _ = cv2.findContours(edges, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
+    boxes = [Box(*cv2.boundingRect(contour)) for contour in contours]
+    return [box for box in boxes if box.width in CONTROL_WIDTHS and box.height in CONTROL_HEIGHTS]
+
+
+def is_frame(box: Box, edges: "Pixels") -> bool:
+    """Tell whether a box is drawn as one, with straight lines above, below and at its left. Corners may be round."""
+    corner = box.height // 3
+    across, upright = crop(edges, box.grown(-corner, 0)), crop(edges, box.grown(0, -corner)).T
+    return all(band.any(axis=0).mean() > STRAIGHT for band in (across[:3], across[-3:], upright[:3]))
+
+
+def frames_among(boxes: list[Box], edges: "Pixels") -> list[Box]:
+    """Pick the frames that may be fields: neither a group of lower ones, nor a piece that a letter has cut off."""
+    import numpy
+
+    frames = [box for box in set(boxes) if box.width > 2 * box.height and is_frame(box, edges)]
+    x, y, width, height = numpy.array(frames).reshape(-1, 4).T
+    kept = []
+    is_taken = numpy.zeros(len(frames), bool)
+    for index in numpy.argsort(-width * height):
+        frame = frames[index]
+        across, down = abs(x + width // 2 - frame.centre[0]), abs(y + height // 2 - frame.centre[1])
+        is_inside = (across < frame.width / 2) & (down < frame.height / 2)
+        is_selection = (down < BORDERS / 2) & (x < frame.x + frame.height / 2)
+        if not is_taken[index] and not (is_inside & ~is_selection & (height < frame.height - BORDERS)).any():
+            kept.append(frame)
+            is_taken |= is_inside
+    return kept
+
+
+def outlines_in(grey: "Pixels") -> tuple[list[Box], list[Box]]:
+    """Find the outlines of what may be icons, and the frames of what may be fields."""
     import cv2
     import numpy
 
-    edges = cv2.morphologyEx(cv2.Canny(grey, 20, 60), cv2.MORPH_CLOSE, numpy.ones((3, 3), "uint8"))
-    contours, _ = cv2.findContours(edges, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
-    boxes = [Box(*cv2.boundingRect(contour)) for contour in contours]
-    boxes = [box for box in boxes if box.width in CONTROL_WIDTHS and box.height in CONTROL_HEIGHTS]
-    return [boxes[index] for index in cv2.dnn.NMSBoxes(boxes, [box.area for box in boxes], 0, 0.4)]
+    edges = cv2.Canny(grey, 20, 60)
+    boxes = boxes_round(cv2.morphologyEx(edges, cv2.MORPH_CLOSE, numpy.ones((3, 3), "uint8")))
+    unique = [boxes[index] for index in cv2.dnn.NMSBoxes(boxes, [box.area for box in boxes], 0, 0.4)]
+    outlines = [box for box in unique if box.width <= FIELD_SHAPE * box.height]
+    return outlines, frames_among(boxes + boxes_round(edges), edges)
+
+
+def blots_in(inked: "Pixels") -> list[Box]:
+    """Give the box of each connected piece of ink."""
+    import cv2
+
+    _, _, statistics, _ = cv2.connectedComponentsWithStats(inked)
+    return [Box(*sides[:4]) for sides in statistics[1:].tolist()]
+
+
+def without_underline(pixels: "Pixels", ink: "Pixels", place: Box) -> "Pixels":
+    """Cut out a word, less the line under its mnemonic, with which File would read as Eile."""
+    import numpy
+
+    word, inked = crop(pixels, place).copy(), (crop(ink, place) > INK).astype("uint8")
+    for blot in blots_in(inked):
+        is_line = blot.height == 1 and blot.width > place.height / 5 and blot.y > place.height / 2
+        if is_line and crop(inked, blot.moved(0, -4).grown(-1, 2)).any():
+            crop(word, blot)[:] = numpy.median(word, axis=(0, 1))
+    return word
 
 
 class Ocr:
@@ -4903,18 +5100,20 @@ class Ocr:
         return self.words[key]
 
 
-def texts_in(pixels: "Pixels", ink: "Pixels", outlines: list[Box], ocr: Ocr) -> list[Element]:
+def texts_in(pixels: "Pixels", ink: "Pixels", outlines: list[Box], frames: list[Box], ocr: Ocr) -> list[Element]:
     """Read a picture's text. Lone characters, as on a keypad, are often not found as lines, but are in outlines."""
-    places = [run for line in ocr.find_lines(pixels) for run in inked_runs(ink, line)]
-    readings = {place: ocr.read(crop(pixels, place)) for place in places}
+    pieces = [piece for line in ocr.find_lines(pixels) for piece in split_at_frames(line, frames)]
+    places = [run.within(piece) for piece in pieces for run in inked_runs(ink, piece)]
+    readings = {place: ocr.read(without_underline(pixels, ink, place)) for place in places}
     for outline in sorted(outlines, key=lambda box: -box.area):
         if not any(map(outline.overlaps, readings)) and (place := lone_mark(ink, outline)):
             readings[place] = ocr.read(crop(pixels, place))
-    # Icons read as ideographs such as 口. One alone is believed only beside real words of that script.
+    # Icons read as signs, or as ideographs such as 口. One of those is believed only beside real words of that script.
     is_ideographic = any(len(IDEOGRAPHS.findall(text)) > 1 and sure > SURE for text, sure in readings.values())
     texts = []
     for place, (text, sure) in readings.items():
-        is_icon = len(text) == 1 and (sure < SURE or not (text.isascii() or is_ideographic))
+        has_word = re.search(r"\w\w", text) and (is_ideographic or not IDEOGRAPHS.search(text))
+        is_icon = not has_word and (sure < SURE or not (text.isascii() or is_ideographic))
         if text and not is_icon and sure > LEAST_CONFIDENCE / 2:
             texts.append(Element("text", text, place, states=["unsure"] if sure < LEAST_CONFIDENCE else []))
     return texts
@@ -4931,24 +5130,36 @@ def lone_mark(ink: "Pixels", outline: Box) -> Box | None:
     return mark.moved(inside.x, inside.y).grown(4, 4)
 
 
-def outlined_element(outline: Box, texts: list[Element], ink: "Pixels") -> Element | None:
-    """Tell what an outline is: a field, an icon's box, or nothing beyond the text in it."""
-    within = sorted(text for text in texts if outline.overlaps(text.box))
-    if outline.width <= FIELD_SHAPE * outline.height:
-        is_icon = all("unsure" in text.states or len(text.name) == 1 for text in within)  # Icons can read as such.
-        return Element("box", "", outline, shape=digest((crop(ink, outline) > INK).tobytes())) if is_icon else None
+def icon_in(outline: Box, texts: list[Element], ink: "Pixels") -> Element | None:
+    """Take an outline for an icon's box, unless it has sure text in it. Icons can read as a letter, or unsurely."""
+    within = (text for text in texts if outline.overlaps(text.box))
+    if all("unsure" in text.states or len(text.name) == 1 for text in within):
+        return Element("box", "", outline, shape=digest((crop(ink, outline) > INK).tobytes()))
+    return None
+
+
+def has_arrow(frame: Box, ink: "Pixels") -> bool:
+    """Tell whether the last mark in a frame points down, as a drop-down's does: flat, and narrow at the bottom."""
+    end = frame._replace(x=frame.x + frame.width - frame.height, width=frame.height).grown(-3, -3)
+    inked = (crop(ink, end) > 2 * INK).astype("uint8")
+    mark = max(blots_in(inked), default=None)
+    if not mark or not mark.width > 1.3 * mark.height > frame.height / 6:
+        return False
+    rows = crop(inked, mark)
+    return bool(rows[:2, 0].any() and rows[:2, -1].any() and rows[-1].sum() <= mark.width / 2)
+
+
+def field_in(frame: Box, texts: list[Element], ink: "Pixels") -> Element | None:
+    """Take a frame for a field if it is long and empty, or has its text at the left. A button's is in the middle."""
+    within = sorted(text for text in texts if frame.holds(text.box.centre))
     if not within:
-        return Element("entry", "", outline)
-    # A button's text is in its middle, and a field's is at its left, with the field's label outside.
-    text = reduce(Box.around, (part.box for part in within))
-    left, right = text.x - outline.x, outline.x + outline.width - text.x - text.width
-    is_at_left = abs(left) < outline.height / 2 < right
-    is_one_line = outline.height < 2.5 * within[0].box.height
-    return (
-        Element("entry", "", outline, value=" ".join(text.name for text in within))
-        if is_at_left and is_one_line
-        else None
-    )
+        return Element("entry", "", frame) if frame.width > FIELD_SHAPE * frame.height else None
+    first = within[0].box
+    left, right = first.x - frame.x, frame.x + frame.width - first.x - first.width
+    is_at_left = left < frame.height / 2 and (right > left + frame.height / 2 or has_arrow(frame, ink))
+    if not is_at_left or frame.height > 2.5 * first.height:
+        return None
+    return Element("entry", "", frame, value=" ".join(text.name for text in within))
 
 
 def elements_in(pixels: "Pixels", ocr: Ocr) -> list[Element]:
@@ -4958,14 +5169,17 @@ def elements_in(pixels: "Pixels", ocr: Ocr) -> list[Element]:
 
     grey = cv2.cvtColor(pixels, cv2.COLOR_BGR2GRAY)
     ink = ink_of(grey)
-    outlines = outlines_in(grey)
-    texts = texts_in(pixels, ink, outlines, ocr)
-    return texts + [element for outline in outlines if (element := outlined_element(outline, texts, ink))]
+    outlines, frames = outlines_in(grey)
+    texts = texts_in(pixels, ink, outlines, frames, ocr)
+    icons = [icon_in(outline, texts, ink) for outline in outlines]
+    fields = [field_in(frame, texts, ink) for frame in frames]
+    return texts + [element for element in icons + fields if element]
 
 
 # ── Templates ──
 
 TEMPLATE_MARGIN = (12, 2)  # With this much beside it, "Save" is not found in "Save As".
+SMALL_TARGET = Box(0, 0, 24, 16)  # The size that a recorded target is taken to have.
 TEMPLATE_LIKENESS = 0.9
 TEMPLATE_TOLERANCE = 80  # No pixel may differ by more, or 1001 would pass for 1007.
 
@@ -5009,6 +5223,22 @@ def places_of(template: str, pixels: "Pixels") -> list[Box]:
 
 # ── Observing ──
 
+ITEMS = ("cell", "icon", "list item", "tree item", "row")  # How the roles of what can be selected end.
+LABEL_FONT_SIZE = 0.7
+RED = (0, 0, 255)
+
+
+class Photo(NamedTuple):
+    """The pixels of a window and its pop-ups at one moment."""
+
+    window_id: int
+    area: Box  # What they cover.
+    pixels: "Pixels"
+
+    def part(self, box: Box) -> "Pixels":
+        """Cut out what lay in a box of the screen."""
+        return crop(self.pixels, box.relative_to(self.area))
+
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -5019,6 +5249,7 @@ class Snapshot:
     complete: bool = True
     unseen: int = 0  # At least this many elements lie off screen.
     picked: str = ""  # What we have selected ourselves, should the tree not say.
+    photo: Photo | None = None  # What was read by sight, if anything was.
 
     def focused(self) -> Element | None:
         """Find the innermost element that has the focus."""
@@ -5032,20 +5263,38 @@ class Snapshot:
         """Tell whether any element's line holds a text, in any case."""
         return any(text.casefold() in str(element).casefold() for element in self.elements)
 
-    def blind_areas(self) -> list[Box]:
-        """List where only sight can tell what shows: a window with no tree, or a large view that is empty in it."""
+    def blind_area(self) -> Box | None:
+        """Find where only sight can tell what shows: a window with no tree, or a large view that is empty in it."""
         if not self.elements:
-            return [self.window.box]
+            return self.window.box
         panes = [element for element in self.elements if element.role.endswith(("scroll pane", "directory pane"))]
         views = [view for pane in panes for view in pane.children if view.role in ("panel", "drawing area")]
-        return [view.box for view in views if not view.children and view.box.area > self.window.box.area / 4]
+        empty = (view.box for view in views if not view.children)
+        return next((box for box in empty if box.area > self.window.box.area / 4), None)
+
+    def is_in_popup(self, element: Element) -> bool:
+        """Tell whether an element is part of an open menu or list, as against lying under one."""
+        popup = next((box for box in self.window.popups if box.holds(element.box.centre)), None)
+        if not popup or not element.handle or "menu" in element.role:
+            return bool(popup)
+        holders = (holder for holder in self.elements if popup.area / 2 < holder.box.area <= popup.area)
+        return any(popup.holds(holder.box.centre) and element in holder.walk() for holder in holders)
+
+    def uncovered(self) -> list[Element]:
+        """List the elements that no pop-up hides."""
+
+        def is_hidden(element: Element) -> bool:
+            return any(box.overlaps(element.box) for box in self.window.popups) and not self.is_in_popup(element)
+
+        return [element for element in self.elements if not is_hidden(element)]
+
+    def sheet(self) -> Element | None:
+        """Find the spreadsheet, if the window has one."""
+        return next((element for element in self.elements if element.role == "sheet"), None)
 
     def selected(self) -> list[str]:
         """Name the rows, files or cells that are selected."""
-        chosen = [element for element in self.elements if "selected" in element.states]
-        items = [
-            element for element in chosen if element.role.endswith(("cell", "icon", "list item", "tree item", "row"))
-        ]
+        items = [element for element in self.elements if "selected" in element.states and element.role.endswith(ITEMS)]
         names = (part.name for item in items for part in item.walk())
         selected = list(dict.fromkeys(filter(None, names)))
         return [self.picked] if self.picked and self.picked not in selected else selected
@@ -5056,12 +5305,19 @@ class Snapshot:
         return [str(replace(element, states=[s for s in element.states if s != "focused"])) for element in listed]
 
 
-class Photo(NamedTuple):
-    """The pixels of a window and its pop-ups at one moment."""
-
-    window_id: int
-    area: Box  # What they cover.
-    pixels: "Pixels"
+def sight_tree(window: Window, found: list[Element], in_tree: Sequence[Element]) -> Element:
+    """Arrange what was seen, less what the tree has already. What is in a pop-up is kept apart from what it covers."""
+    told = [part.box for part in in_tree if part.role == "sheet" or (part.is_listed() and not part.children)]
+    popups = [Element("pop-up", "", box) for box in reversed(window.popups)]
+    root = Element("window", "", window.box, children=[*popups])
+    for element in found:
+        popup = next((popup for popup in popups if popup.box.holds(element.box.centre)), None)
+        beside = (box for box in window.popups if box.is_on_line_of(element.box))
+        is_cut = not popup and element.name and any(box.overlaps(element.box.grown(2, 0)) for box in beside)
+        is_highlight = popup and element.is_field()
+        if not (is_cut or is_highlight or any(box.holds(element.box.centre) for box in told)):
+            (popup or root).children.append(element)
+    return root
 
 
 class Grants:
@@ -5088,7 +5344,12 @@ class Grants:
 
     def is_ours_under_yes(self, window: Window) -> bool:
         """Tell whether --yes grants a window, as it does if this run started its program."""
-        return self.session.config.yes and job_tag(window.pid).startswith(self.session.id)
+        if not self.session.config.yes:
+            return False
+        jobs = [job for job in self.session.log.of(JobEvent) if window.pid in job.pids]  # Chromium overwrites its tag.
+        return job_tag(window.pid).startswith(self.session.id) or any(
+            is_running(window.pid, job.time + 2) for job in jobs
+        )
 
     def select(self, text: str) -> Window:
         """Find a window by id, title or program, waiting for one that is just opening, and ask for its grant."""
@@ -5125,7 +5386,6 @@ class Observer:
         self.platform = platform
         self.grants = grants
         self.ocr = ocr
-        self.last_sight: Photo  # What `with_sight` last read.
         self.treeless: set[int] = set()  # The processes that have been found to have no tree.
         self.window = Window(0, 0, "", "", Box(0, 0, 0, 0))
         self.met: set[int] = set()  # The ids at the last listing, by which a new dialog is known.
@@ -5138,7 +5398,7 @@ class Observer:
         return self.window
 
     def follow(self) -> Window:
-        """Move on to a dialog that has opened, or back from one that has closed, and note what covers it."""
+        """Move on to a dialog that has opened, or back from one that has closed, and note what lies over it."""
         windows = self.grants.windows()
         ours = [window for window in windows if window.pid == self.window.pid and window.granted]
         dialogs = [window for window in ours if window.modal or window.id not in self.met]
@@ -5147,7 +5407,9 @@ class Observer:
             raise WindowClosedError("NOT_FOUND: the window has closed. look lists the others.")
         current = choices[0]
         above = [window.box for window in windows[: windows.index(current)] if not window.hidden]
-        self.window = replace(current, covers=tuple(box for box in above if box.overlaps(current.box)))
+        covers = tuple(box for box in above if box.overlaps(current.box))
+        popups = tuple(popup.box for popup in self.platform.popups(current))
+        self.window = replace(current, covers=covers, popups=popups)
         self.met = {window.id for window in windows}
         return self.window
 
@@ -5210,25 +5472,22 @@ class Observer:
 
     def with_sight(self, snapshot: Snapshot, within: Box | None = None) -> Snapshot:
         """Add what the pixels show, in all the window or `within` a part, wherever the tree shows nothing."""
-        photo = self.last_sight = self.uncovered_photo()
-        leaves = [element for element in snapshot.elements if not element.children and element.is_listed()]
-        area = within if within and photo.area.around(within) == photo.area else photo.area
-        found = elements_in(crop(photo.pixels, area.relative_to(photo.area)), self.ocr)
+        photo = self.uncovered_photo()
+        in_tree = tuple(element for element in snapshot.elements if element.handle)
+        area = within.within(photo.area) if within and within.overlaps(photo.area) else photo.area
+        found = elements_in(photo.part(area), self.ocr)
         for element in found:
             element.box = element.box.moved(area.x, area.y)
-        found = [element for element in found if not element_at(leaves, element.box.centre)]
-        added = self.index(Element("window", "", self.window.box, children=found))
-        # Text at the left of an outline is a field's only if the outline has a label. Else it is a row of a list.
+        added = self.index(sight_tree(self.window, found, in_tree))
+        # Text at the left of a frame is a field's only if the frame has a label. Else it is a row of a list.
         added = tuple(element for element in added if element.name or not element.value)
-        return replace(snapshot, window=self.window, elements=snapshot.elements + added)
+        return replace(snapshot, window=self.window, elements=in_tree + added, photo=photo)
 
     def observe(self) -> Snapshot:
         """Read the window by its tree, and by sight where that is blind."""
         snapshot = self.read()
-        if not snapshot.elements:
-            return self.with_sight(snapshot)
-        blind = snapshot.blind_areas()
-        return self.with_sight(snapshot, blind[0]) if blind else snapshot
+        blind = snapshot.blind_area()
+        return self.with_sight(snapshot, blind if snapshot.elements else None) if blind else snapshot
 
     def index(self, root: Element, *, whole: bool = False) -> tuple[Element, ...]:
         """Tidy a tree and give out refs. An element keeps its ref only while it keeps its role, name and row."""
@@ -5257,25 +5516,35 @@ class Observer:
         return snapshot.window.title, snapshot.facts(), boxes, pixels, focus and focus.ref
 
 
+def place_for_label(box: Box, size: Sequence[int], pixels: "Pixels") -> Box:
+    """Choose the plainest place in or beside a box, where a label would hide the least."""
+    label = Box(box.x, box.y, *size).grown(0, 1)
+    inside, right, left = (1, 2), (box.width + 1, 1), (-label.width, 1)
+    above, below = (0, -label.height), (0, box.height + 2)
+    picture = Box(0, 0, pixels.shape[1], pixels.shape[0])
+    places = [label.moved(*shift) for shift in (inside, right, above, below, left)]
+    fitting = [place for place in places if picture.around(place) == picture]
+
+    def busyness(place: Box) -> int:
+        return int(crop(pixels, place).std(axis=(0, 1)).sum() // 10)  # Of places much alike, the first wins.
+
+    return min(fitting, key=busyness, default=label)
+
+
 @uninterrupted()
 def marked_picture(photo: Photo, marked: Iterable[Element]) -> str:
     """Keep a picture with elements boxed, and each ref written where it hides the least."""
     import cv2
     from PIL import Image
 
-    red, font, size = (0, 0, 255), cv2.FONT_HERSHEY_PLAIN, 0.7
     pixels = photo.pixels.copy()
-    whole = Box(0, 0, photo.area.width, photo.area.height)
-    for element in marked:
+    font = cv2.FONT_HERSHEY_PLAIN, LABEL_FONT_SIZE
+    for element in (element for element in marked if element.ref):
         box = element.box.relative_to(photo.area)
-        label = Box(box.x, box.y, *cv2.getTextSize(element.ref, font, size, 1)[0]).grown(0, 1)
-        shifts = [(1, 2), (box.width + 1, 1), (0, -label.height), (0, box.height + 2), (-label.width, 1)]
-        spots = [spot for shift in shifts if whole.around(spot := label.moved(*shift)) == whole] or [label]
-        spot = min(
-            spots, key=lambda spot: crop(pixels, spot).std(axis=(0, 1)).sum() // 10 if crop(pixels, spot).size else 0
-        )
-        cv2.rectangle(pixels, box, red)
-        cv2.putText(pixels, element.ref, (spot.x, spot.y + spot.height - 1), font, size, red)
+        size, _ = cv2.getTextSize(element.ref, *font, 1)
+        label = place_for_label(box, size, pixels)
+        cv2.rectangle(pixels, box, RED)
+        cv2.putText(pixels, element.ref, (label.x, label.y + label.height - 1), *font, RED)
     return keep_picture(Image.fromarray(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)))
 
 
@@ -5292,6 +5561,7 @@ KEY_SPELLINGS = {
     "esc": "escape",
     "del": "delete",
 }
+LOOK_ALIKES = str.maketrans("oli", "011")
 SCALE = 1000  # A point is given from 0 to this, across a picture.
 
 
@@ -5333,7 +5603,7 @@ class Step:
     def parts(self) -> list["Step"]:
         """Split into steps of one input each: a click for each menu on a path, and a key for `enter`."""
         if self.enter and self.do == "type":
-            return [replace(self, enter=False), Step("key", self.ref, self.target, text="enter")]
+            return [replace(self, enter=False), EnterField("key", self.ref, self.target, text="enter")]
         return [*(OpenMenu("click", target=menu) for menu in self.path[:-1]), self]
 
     def chord(self) -> str:
@@ -5356,43 +5626,57 @@ class OpenMenu(Step):
     """The click on a menu that is on the way to an item."""
 
 
+class EnterField(Step):
+    """The Enter that follows typing."""
+
+
 def plain_name(name: str) -> str:
     """Reduce a name to what people mean by it: no case, mnemonic, ellipsis or colon."""
     name = re.sub(r"\(_?\w\)|_", "", name)
     return " ".join((name.rstrip(".…:： ") or name).casefold().split())
 
 
-def names_of(step: Step, elements: Iterable[Element]) -> list[Element]:
+def as_seen(name: str) -> str:
+    """Reduce a name to what OCR can be trusted with: no tick before it, and no difference between l, I and 1."""
+    return plain_name(name.lstrip("✓√ ")).translate(LOOK_ALIKES)
+
+
+def names_of(step: Step, elements: Sequence[Element]) -> list[Element]:
     """Pick the elements that a step names exactly."""
     if step.ref:
         return [element for element in elements if element.ref == step.ref]
     if step.was:
         return [element for element in elements if [element.role, element.name, element.row] == step.was]
     name = plain_name(step.path[-1])
-    return [element for element in elements if name in (plain_name(element.name), element.ref)]
+    exact = [element for element in elements if plain_name(element.name) == name or element.ref == step.target]
+    return exact or [element for element in elements if not element.handle and as_seen(element.name) == as_seen(name)]
 
 
 def field_of(element: Element, snapshot: Snapshot) -> Element | None:
     """Find the field that an element is, holds, lies in, or is the label of. A button leads to none."""
+    if element.role == "combo box":  # One that takes any text has a field within.
+        return next((part for part in element.descendants() if part.is_field()), element)
     if element.role in SETTABLE:
-        inner = [part for part in element.descendants() if part.is_field()]
-        return inner[0] if element.role == "combo box" and inner else element  # Such a drop-down takes any text.
+        return element
     if element.is_pressable():
         return None
-    settable = [other for other in snapshot.elements if other.role in NAMED_BY_LABEL]
-    around = [other for other in settable if other.box.holds(element.box.centre)]
-    if around or element.role not in ("label", "text", "static", "section"):
-        return around[-1] if around else None
-    label = element.box
-    others = [other for other in snapshot.elements if other.is_listed() and not other.children and other is not element]
-    beside = [other for other in others + settable if other.box.is_on_line_of(label) and other.box.x > label.centre[0]]
-    under = [
-        other
-        for other in settable
-        if abs(other.box.x - label.x) < ALIGNED and 0 < other.box.y - label.y < 3 * label.height
-    ]
-    nearest = [*sorted(beside, key=lambda other: (other.box.x, other not in settable))[:1], *under]
-    return next((field_of(other, snapshot) for other in nearest if other in settable), None)
+    fields = [other for other in snapshot.elements if other.role in NAMED_BY_LABEL]
+    found = next((other for other in reversed(fields) if other.box.holds(element.box.centre)), None)
+    if not found and element.role in LABELS:
+        found = field_after(element, fields, snapshot)
+    return found and field_of(found, snapshot)
+
+
+def field_after(label: Element, fields: list[Element], snapshot: Snapshot) -> Element | None:
+    """Find the field that is next on a label's line, with nothing between them, or else the one just under it."""
+    leaves = [other for other in snapshot.elements if other.is_listed() and not other.children]
+    on_line = [other for other in fields + leaves if other.box.is_on_line_of(label.box)]
+    beside = [other for other in on_line if other.box.x > label.box.centre[0]]
+    nearest = min(beside, key=lambda other: other.box.x, default=None)
+    if nearest in fields:
+        return nearest
+    in_column = [other for other in fields if abs(other.box.x - label.box.x) < ALIGNED]
+    return next((other for other in in_column if 0 < other.box.y - label.box.y < 3 * label.box.height), None)
 
 
 def candidates(step: Step, snapshot: Snapshot) -> list[Element]:
@@ -5405,7 +5689,9 @@ def candidates(step: Step, snapshot: Snapshot) -> list[Element]:
         return found if found or step.do == "type" else named
     if isinstance(step, OpenMenu) or len(step.path) > 1:
         named = [element for element in named if "menu" in element.role or not element.handle]
-    named = [element for element in named if element.is_pressable()] or [e for e in named if e.is_field()] or named
+    if len(step.path) > 1:
+        named = [*filter(snapshot.is_in_popup, named)] or named
+    named = [*filter(Element.is_pressable, named)] or [*filter(Element.is_field, named)] or named
     if isinstance(step, OpenMenu):
         return named
     return [element for element in named if set(named).isdisjoint(element.descendants())]
@@ -5449,7 +5735,7 @@ def is_fresh(point: Point, shown: Photo, now: Photo, clicked: list[Point]) -> bo
 def element_for(point: Point, snapshot: Snapshot) -> Element:
     """Turn a point into an element, named for what is really there."""
     patch = Box(point[0] - 20, point[1] - 12, 40, 24)
-    under = element_at(snapshot.elements, point) or Element("point", "", patch)
+    under = element_at(snapshot.uncovered(), point) or Element("point", "", patch)
     return under if under.is_pressable() else replace(under, box=patch, handle=None)
 
 
@@ -5470,6 +5756,7 @@ class Words(NamedTuple):
 
     sends: str  # Enter in a field presses a button that is so named.
     destroys: str  # Also what pays, or cannot be taken back for another reason.
+    replaces: str  # Harmless but on a button. A menu item so named only opens a search.
     closes: str  # Harmless in a dialog.
     agrees: str  # As risky as the question that it answers.
 
@@ -5478,47 +5765,55 @@ LANGUAGES = {
     "English": Words(
         "send(s|ing)?|submit(s|ted|ting)?",
         "(post|publish|pay|buy|order|transfer|discard|trash|uninstall)(s|es|ed|ing|ment)?|check ?out|quit|exit"
-        "|(delet|remov|eras|overwrit|replac|purchas)(e|es|ed|ing)|don.t save|without saving|shut ?down|(log|sign) ?out",
+        "|(delet|remov|eras|overwrit|purchas)(e|es|ed|ing)|don.t save|without saving|shut ?down|(log|sign) ?out",
+        "replac(e|es|ed|ing)",
         "clos(e|es|ed|ing)",
         "ok(ay)?|yes|continue|confirm",
     ),
     "German": Words(
         "(ab|ver)?senden|abschicken|einreichen",
-        "löschen|entfernen|verwerfen|papierkorb|überschreiben|ersetzen|veröffentlichen|(be)?zahlen|kaufen|bestellen"
+        "löschen|entfernen|verwerfen|papierkorb|überschreiben|veröffentlichen|(be)?zahlen|kaufen|bestellen"
         "|überweisen|deinstallieren|beenden|nicht speichern|ohne zu speichern|herunterfahren|abmelden|gelöscht",
+        "ersetzen",
         "schlie(ß|ss)en",
         "ja|fortfahren|weiter|bestätigen",
     ),
     "French": Words(
         "envoyer|soumettre",
-        "supprimer|effacer|retirer|corbeille|abandonner|écraser|remplacer|publier|payer|acheter|commander|virement"
+        "supprimer|effacer|retirer|corbeille|abandonner|écraser|publier|payer|acheter|commander|virement"
         "|désinstaller|quitter|ne pas enregistrer|sans enregistrer|éteindre|déconnecter|déconnexion",
+        "remplacer",
         "fermer",
         "oui|continuer|confirmer|valider",
     ),
     "Spanish": Words(
         "enviar",
-        "eliminar|borrar|quitar|suprimir|papelera|descartar|sobrescribir|reemplazar|publicar|pagar|comprar|pedido"
+        "eliminar|borrar|quitar|suprimir|papelera|descartar|sobrescribir|publicar|pagar|comprar|pedido"
         "|transferir|desinstalar|salir|no guardar|sin guardar|apagar|cerrar sesión",
+        "reemplazar",
         "cerrar",
         "s[ií]|aceptar|continuar|confirmar",
     ),
     "Chinese": Words(
         "[发發]送|提交",
-        "发布|支付|付款|购买|下单|转账|[删刪]除|移除|清空|丢弃|不保存|覆盖|替换|卸载|退出|关机|注销",
+        "发布|支付|付款|购买|下单|转账|[删刪]除|移除|清空|丢弃|不保存|覆盖|卸载|退出|关机|注销",
+        "替换",
         "关闭|關閉",
         "确定|确认|是|好|继续",
     ),
     "Japanese": Words(
         "送信|提出",
-        "削除|消去|破棄|ゴミ箱|上書きする|置換|置き換え|投稿|公開|支払|購入|注文|送金|アンインストール|終了|保存しない"
+        "削除|消去|破棄|ゴミ箱|上書きする|投稿|公開|支払|購入|注文|送金|アンインストール|終了|保存しない"
         "|シャットダウン|ログアウト",
+        "置換|置き換え",
         "閉じる",
         "はい|続行|確認",
     ),
 }
 WORD = r"[^\W\u2e80-\ud7ff]"  # A letter or digit of a script that puts spaces between its words.
 MESSAGE_TEXTS = 8  # A window with more texts than this is no mere message.
+NO_BUTTONS = ("menu item", "check box", "checkbox", "radio button")
+SUBJECTS = 10  # A question names this many files, or fields.
 PASSWORD = re.compile("(?i)password|passwort|mot de passe|contraseña|密码|パスワード")
 LETTER = "[a-zß-ÿ]"  # Of the scripts that put spaces between their words.
 ONLY_OPENS = re.compile(  # The name of a dialog for searching, which has a risky word in it.
@@ -5544,9 +5839,11 @@ def whole_words(text: str) -> str:
     return before + re.escape(text) + after
 
 
-def risky_words(text: str, *, in_dialog: bool = False) -> list[str]:
-    """List the words in a text that mean sending, destroying or closing."""
-    kinds = ("sends", "destroys") if in_dialog else ("sends", "destroys", "closes")
+def risky_words(text: str, *, in_dialog: bool = False, on_button: bool = True) -> list[str]:
+    """List the words in a text that mean sending, destroying, replacing or closing."""
+    kinds = ["sends", "destroys"]
+    kinds += ["replaces"] if on_button else []
+    kinds += [] if in_dialog else ["closes"]
     return [match[0].lower() for match in any_of(*kinds).finditer(ONLY_OPENS.sub("", text))]
 
 
@@ -5554,14 +5851,16 @@ def risks(step: Step, target: Element | None, snapshot: Snapshot, shortcuts: Sho
     """Name what makes a step sensitive, each with its context: the controls that it would press, or its key."""
     chord = chord_sent(step, target)
     focus = target or snapshot.focused()
-    buttons = [element for element in snapshot.elements if element.is_pressable() or not element.handle]
+    reachable = snapshot.uncovered() if target and snapshot.is_in_popup(target) else snapshot.elements
+    buttons = [element for element in reachable if element.is_pressable() or not element.handle]
     pressed = pressed_by_pointer(step, target, buttons) + pressed_by_keys(step, chord, focus, buttons)
     found = risky_controls(pressed, snapshot)
     if target and "unsure" in target.states:
         found[target.name] = "(OCR is unsure of this)"
-    if re.fullmatch(shortcuts.risky, chord) or (
-        chord == "delete" and not (focus and focus.role in (*FIELDS, "paragraph"))
-    ):
+    elif target and not target.handle and risky_words(step.path[-1]) and not risky_words(target.name):  # A misreading.
+        found |= risky_controls([replace(target, name=step.path[-1])], snapshot)
+    is_in_text = focus and focus.role in (*FIELDS, "paragraph")
+    if re.fullmatch(shortcuts.risky, chord) or (chord == "delete" and not is_in_text):
         found[chord] = subject_of(None, snapshot)
     return found
 
@@ -5585,9 +5884,8 @@ def pressed_by_pointer(step: Step, target: Element | None, buttons: list[Element
 def pressed_by_keys(step: Step, chord: str, focus: Element | None, buttons: list[Element]) -> list[Element]:
     """List what a step's keys could press."""
     types_space = step.do == "type" and " " in step.text
-    if chord.endswith(("enter", "space")) or (
-        types_space and focus and focus.is_pressable() and focus.role not in SETTABLE
-    ):
+    is_on_button = focus and focus.is_pressable() and focus.role not in SETTABLE
+    if chord.endswith(("enter", "space")) or (types_space and is_on_button):
         return activated(buttons, focus, by_enter=chord == "enter")
     if chord.startswith("alt+"):  # A mnemonic could be that of any button with the letter.
         letter = chord.removeprefix("alt+")
@@ -5613,7 +5911,7 @@ def risky_controls(pressed: list[Element], snapshot: Snapshot) -> dict[str, str]
     for control in pressed:
         if any_of("agrees").match(control.name) and risky_words(question):
             found[control.name] = question
-        elif risky_words(control.name, in_dialog=is_dialog):
+        elif risky_words(control.name, in_dialog=is_dialog, on_button=not control.role.endswith(NO_BUTTONS)):
             found[control.name] = (question if is_dialog else "") or subject_of(control, snapshot)
     return found
 
@@ -5621,7 +5919,7 @@ def risky_controls(pressed: list[Element], snapshot: Snapshot) -> dict[str, str]
 def question_in(snapshot: Snapshot) -> str:
     """Give what a window asks: its texts if it has only a few, as a message has, and else those that are questions."""
     in_controls = {part for element in snapshot.elements if element.is_pressable() for part in element.walk()}
-    prose = [element for element in snapshot.elements if element.role in ("label", "text", "static", *PROSE)]
+    prose = [element for element in snapshot.elements if element.role in (*LABELS, *PROSE)]
     texts = [element.name or element.value for element in prose if element not in in_controls]
     texts = [text for text in texts if text and not text.endswith((":", "："))]  # Those name fields.
     if len(texts) > MESSAGE_TEXTS:
@@ -5631,17 +5929,15 @@ def question_in(snapshot: Snapshot) -> str:
 
 def subject_of(control: Element | None, snapshot: Snapshot) -> str:
     """Name what a control would act on: its row, what is selected, or what the fields hold."""
-    filled = [
-        f"{element.name} = {element.value[:ROW_SHOWN]}"
-        for element in snapshot.elements
-        if element.role == "entry" and element.value
-    ]
-    if control and any_of("sends").search(control.name):
-        return control.row or "; ".join(filled[-5:])
-    is_in_row = control and "menu" not in control.role
-    return (
-        (control.row if control and is_in_row else "") or ", ".join(snapshot.selected()[:10]) or "; ".join(filled[-5:])
-    )
+    if control and control.row and "menu" not in control.role:
+        return control.row
+    sends = control and any_of("sends").search(control.name)
+    if snapshot.selected() and not sends:
+        return ", ".join(snapshot.selected()[:SUBJECTS])
+    page = next((element for element in snapshot.elements if element.role == "document web"), None)
+    scope = page.walk() if page else snapshot.elements  # A browser's address bar is no part of its form.
+    filled = [element for element in scope if element.role in NAMED_BY_LABEL and element.value]
+    return "; ".join(f"{entry.name} {compact_json(entry.value[:ROW_SHOWN])}".strip() for entry in filled[-SUBJECTS:])
 
 
 def conceal_password(log: Log, step: Step, targets: Iterable[Element | None]) -> None:
@@ -5653,7 +5949,9 @@ def conceal_password(log: Log, step: Step, targets: Iterable[Element | None]) ->
 
 # ── Finding a target in a live window ──
 
-SCROLL_SECONDS = 15
+SCROLL_SECONDS = 20
+NOTCH = 120  # No toolkit scrolls by more pixels for a notch of the wheel.
+QUICK_SECONDS, TARGET_SECONDS = 0.3, 2  # How long a target is awaited before it is sought off screen, and in all.
 
 
 @dataclass
@@ -5661,8 +5959,8 @@ class Memory:
     """What lasts from one desktop call to the next."""
 
     told: dict[int, Snapshot] = field(default_factory=dict)  # Each window's map, as the model last had it.
+    by_ref: dict[str, Element] = field(default_factory=dict)  # All that it has been told of, off screen too.
     shown: Photo | None = None  # The last picture that it had, to which its points refer.
-    sighted: tuple[Snapshot, Photo] | None = None  # The last reading by sight, from which templates are cut.
     trail: list[Step] = field(default_factory=list)  # The steps that opened the menus which are open now.
     picked: str = ""  # The item that was clicked last, on which a menu or a key would act.
     vouched: str = ""  # What the person has just allowed to be deleted or sent, should the application ask again.
@@ -5682,7 +5980,7 @@ class Hand:
         if not self.platform.screens()[0].holds(point) or self.platform.pid_at(point) != window.pid:
             return False
         is_covered = any(cover.holds(point) for cover in window.covers)
-        return not is_covered or any(popup.box.holds(point) for popup in self.platform.popups(window))
+        return not is_covered or any(popup.holds(point) for popup in window.popups)
 
     def claim(self, *points: Point) -> None:
         """Make sure that input will go to our window, at some points too, since it is about to be sent."""
@@ -5699,8 +5997,11 @@ class Hand:
     def press(self, target: Element) -> None:
         """Click a control: by its accessibility action where that is safe, and else with a pointer that comes back."""
         tree, point = self.platform.tree, target.box.centre
-        is_on_screen = self.platform.screens()[0].holds(point)
-        if not (tree.can_freeze(target) and is_on_screen) and self.by_tree(partial(tree.press, target)):
+        is_in_menu = "menu" in target.role and any(popup.holds(point) for popup in self.observer.window.popups)
+        needs_pointer = tree.can_freeze(target) or is_in_menu  # In Qt an item's action leaves its menu open.
+        if not (needs_pointer and self.platform.screens()[0].holds(point)) and self.by_tree(
+            partial(tree.press, target)
+        ):
             return
         resting = self.platform.pointer()
         self.click(point)
@@ -5718,6 +6019,23 @@ class Hand:
         """Turn the wheel."""
         self.claim(point)
         self.platform.scroll(point, notches)
+
+    def scroll_until(self, is_there: Callable[[], object], view: Box, *, down: bool = True) -> None:
+        """Turn the wheel over a view one way to its end, and then the other, until something is there."""
+
+        def pixels() -> bytes:
+            return self.observer.photo().part(view).tobytes()
+
+        deadline = time.monotonic() + SCROLL_SECONDS
+        stride = max(2, view.height // NOTCH)
+        for notches in (stride, -stride) if down else (-stride, stride):
+            is_moving = True
+            while is_moving and not is_there() and time.monotonic() < deadline:
+                before = pixels()
+                self.scroll(view.centre, notches)
+                changes(pixels, before, 0.5)
+                settle(pixels, 0.1)
+                is_moving = pixels() != before
 
     def drag(self, start: Point, end: Point, stops: int = 5) -> None:
         """Drag by way of some stops, since an application knows a drag only by the moves in it."""
@@ -5768,33 +6086,33 @@ class Finder:
 
     def sheet_cell(self, step: Step, snapshot: Snapshot) -> Element | None:
         """Fetch the cell whose address a step gives, if the window has a sheet and does not show that cell."""
-        sheet = next((element for element in snapshot.elements if element.role == "sheet"), None)
-        place = cell_place(step.target)
-        if not sheet or not place or step.ref or candidates(step, snapshot):
+        known = self.memory.by_ref.get(step.ref)
+        sheet, place = snapshot.sheet(), cell_place(known.name if known else step.target)
+        if not sheet or not place or candidates(step, snapshot):
             return None
         cell = self.observer.platform.tree.cell(sheet, *place)
         return cell and replace(cell, states=["off screen"])
 
     def await_target(self, step: Step) -> Snapshot:
         """Give a snapshot that has a step's target, if one can be had. A menu or a dialog may be just opening."""
-        snapshot = self.await_in_tree(step, 0.3)
-        if not snapshot.elements:
-            return self.by_sight(step, snapshot)
-        if not candidates(step, snapshot) and not self.sheet_cell(step, snapshot):
-            if snapshot.blind_areas() and candidates(step, seen := self.observer.observe()):
+        snapshot = self.await_in_tree(step, QUICK_SECONDS)
+        if snapshot.elements and not self.matches(step, snapshot):
+            if snapshot.blind_area() and candidates(step, seen := self.observer.observe()):
                 return seen
             if snapshot.unseen and (scrolled := self.scroll_to(step)):
                 return scrolled
-        if not self.is_ready(step, snapshot):
-            snapshot = self.await_in_tree(step, 1.7)
-        return (
-            snapshot if candidates(step, snapshot) or self.sheet_cell(step, snapshot) else self.by_sight(step, snapshot)
-        )
+        if snapshot.elements and not self.is_ready(step, snapshot):
+            snapshot = self.await_in_tree(step, TARGET_SECONDS - QUICK_SECONDS)
+        return snapshot if self.matches(step, snapshot) else self.by_sight(step, snapshot)
+
+    def matches(self, step: Step, snapshot: Snapshot) -> list[Element]:
+        """List what a step may mean, a sheet's cell included."""
+        cell = self.sheet_cell(step, snapshot)
+        return [cell] if cell else candidates(step, snapshot)
 
     def is_ready(self, step: Step, snapshot: Snapshot) -> bool:
         """Tell whether a step's target is there, and enabled."""
-        found = candidates(step, snapshot)
-        return any("disabled" not in element.states for element in found) or bool(self.sheet_cell(step, snapshot))
+        return any("disabled" not in element.states for element in self.matches(step, snapshot))
 
     def await_in_tree(self, step: Step, seconds: float) -> Snapshot:
         """Read the tree until a step's target is ready, or the time is up. Give the last reading."""
@@ -5806,48 +6124,45 @@ class Finder:
             time.sleep(0.01)
 
     def scroll_to(self, step: Step) -> Snapshot | None:
-        """Find a target that is scrolled away, and bring it into view. Its ref and row are those of the whole tree."""
+        """Find a target that is scrolled away, and bring it into view."""
         whole = self.observer.read(whole=True)
         if not candidates(step, whole):
-            return None
+            return None if step.ref or len(step.path) > 1 else self.search_lists(step, whole)
         target = locate(step, whole)
-
-        def in_view() -> Snapshot | None:
-            snapshot = self.observer.read()
-            same = [element for element in snapshot.elements if element.handle == target.handle]
-            alike = [
-                element for element in snapshot.elements if (element.role, element.name) == (target.role, target.name)
-            ]
-            shown = same or (alike if not target.row else [])
-            pane = pane_of(shown[0], snapshot) if shown else None
-            if not shown or (pane and not pane.box.holds(shown[0].box.centre)):
-                return None
-            shown[0].ref, shown[0].row = target.ref, target.row
-            return snapshot
-
+        in_view = partial(self.showing, target)
         if self.observer.platform.tree.reveal(target) and poll(in_view, 1):
             settle(self.observer.state)
         elif pane := pane_of(target, whole):
-            self.turn_wheel(pane.box, in_view, down=target.box.y > pane.box.y or target.box.x < -SHEET_SIZE)
+            is_below = target.box.y > pane.box.y or target.box.x < -SHEET_SIZE  # GTK 3 puts a hidden row far away.
+            Hand(self.observer).scroll_until(in_view, wheel_area(pane), down=is_below)
         return in_view()
 
-    def turn_wheel(self, pane: Box, is_there: Callable[[], object], *, down: bool) -> None:
-        """Scroll a pane one way to its end, and then the other, until something is there."""
-        hand = Hand(self.observer)
-        state = self.observer.state
-        deadline = time.monotonic() + SCROLL_SECONDS
-        for notches in (3, -3) if down else (-3, 3):
-            is_moving = True
-            while is_moving and not is_there() and time.monotonic() < deadline:
-                before = state()
-                hand.scroll(pane.centre, notches)
-                is_moving = changes(state, before, 0.5)
-                settle(state, 0.05)
+    def showing(self, target: Element) -> Snapshot | None:
+        """Read the window, if an element of its whole tree now shows. That keeps the ref and row that it had there."""
+        snapshot = self.observer.read()
+        alike = [element for element in snapshot.elements if (element.role, element.name) == (target.role, target.name)]
+        same = [element for element in alike if element.handle == target.handle or not target.row]
+        if not same:
+            return None
+        same[0].ref, same[0].row = target.ref, target.row
+        return snapshot
+
+    def search_lists(self, step: Step, whole: Snapshot) -> Snapshot | None:
+        """Scroll through the lists of which even the whole tree has only a part, until a step's target shows."""
+
+        def found() -> Snapshot | None:
+            snapshot = self.observer.read()
+            return snapshot if candidates(step, snapshot) else None
+
+        for element in whole.elements:
+            if element.unseen and element.role in LISTS and "off screen" not in element.states:
+                Hand(self.observer).scroll_until(found, element.box)
+        return found()
 
     def by_sight(self, step: Step, snapshot: Snapshot) -> Snapshot:
         """Find a target by its template if exactly one place fits that, and else read the window anew."""
         known, template = self.template_for(step)
-        if known and template:
+        if known and template and is_told_by_picture(known):
             photo = self.observer.uncovered_photo()
             places = places_of(template, photo.pixels)
             if len(places) == 1:
@@ -5860,42 +6175,61 @@ class Finder:
         return self.observer.with_sight(snapshot)
 
     def template_for(self, step: Step) -> tuple[Element | None, str]:
-        """Give a step's target as it was last seen, with its picture, if a picture alone can tell it and its risk."""
-        known, template = None, step.template
-        if template and step.was:
+        """Give a step's target as it was last seen by sight, in this run or a recorded one, with its picture."""
+        if step.template and step.was:
             role, name, row = step.was
-            known = Element(role, name, Box(0, 0, 24, 16), row=row)
-        elif self.memory.sighted and self.memory.sighted[1].window_id == self.observer.window.id:
-            snapshot, photo = self.memory.sighted
-            named = candidates(step, snapshot)
-            if len(named) == 1 and not named[0].handle and not named[0].row:
-                known, template = named[0], template_of(photo.pixels, named[0].box.relative_to(photo.area))
-        needs_context = known and (risky_words(known.name) or any_of("agrees").match(known.name) or known.is_field())
-        return (None, "") if needs_context or (known and known.name and known.row) else (known, template)
+            return Element(role, name, SMALL_TARGET, row=row), step.template
+        told = self.memory.told.get(self.observer.window.id)
+        named = candidates(step, told) if told else []
+        if not (told and told.photo) or len(named) != 1 or named[0].handle or named[0].row:
+            return None, ""
+        return named[0], template_of(told.photo.pixels, named[0].box.relative_to(told.photo.area))
+
+
+def is_told_by_picture(element: Element) -> bool:
+    """Tell whether a picture alone says enough of an element. A twin, a field or a risk needs the words around it."""
+    is_risky = risky_words(element.name) or any_of("agrees").match(element.name)
+    return not (is_risky or element.is_field() or (element.name and element.row))
 
 
 def pane_of(element: Element, snapshot: Snapshot) -> Element | None:
-    """Find the innermost pane that scrolls an element."""
-    panes = [pane for pane in snapshot.elements if pane.role in (*SCROLLING, *LISTS) and element in pane.descendants()]
-    return next((pane for pane in reversed(panes) if pane.role in SCROLLING), panes[-1] if panes else None)
+    """Find the innermost pane that scrolls an element, or else the list that it is in."""
+    holders = [holder for holder in reversed(snapshot.elements) if element in holder.descendants()]
+    shown = [holder for holder in holders if "off screen" not in holder.states]
+    return next(chain(filter(is_scrolling, shown), (holder for holder in shown if holder.role in LISTS)), None)
+
+
+def wheel_area(pane: Element) -> Box:
+    """Choose where to turn the wheel: on the pane's bar, since over a number or a drop-down it would change that."""
+    upright = [bar.box for bar in scroll_bars(pane) if bar.box.height > bar.box.width]
+    return upright[0] if upright else pane.box
 
 
 # ── Typing ──
 
 DOTS = re.compile("[●•∙·*]{2,}")
-LIKE_ENOUGH = 0.7  # How much of what was typed OCR must read back.
-DATE_PARTS = {"year|jahr|ann|año|年": 0, "month|monat|mois|mes|月": 1, "day|tag|jour|día|日": 2}  # As in 2027-01-31.
-
-
-def number_of(text: str) -> float | None:
-    """Read the number that a text begins with, as "5,00 cm" does."""
-    number = re.match(r"-?\d+([.,]\d+)?", text.strip())
-    return float(number[0].replace(",", ".")) if number else None
+LIKE_ENOUGH = 0.8  # How much of what was typed OCR must read back.
+STRAY_MARKS = 2  # OCR may take a field's arrow or icon for this many characters.
+LEAST_SHOWN = 12  # Any field shows this many characters of a long text.
+POINTED_LINE = 300  # A field that is known only by a point is read this many pixels to each side.
+LISTED_OPTIONS = 30
+DATE_UNITS = ("year|jahr|ann|año|年", "month|monat|mois|mes|月", "day|tag|jour|día|日")  # In the order of 2027-01-31.
+WORKED_OUT = re.compile(r"=.*|[\d\s.,:/%$€-]+")  # A sheet shows a formula's result, and a number in its own format.
 
 
 def same_value(first: str, second: str) -> bool:
     """Tell whether two texts are equal, or give one number."""
     return first == second or (number_of(first) is not None and number_of(first) == number_of(second))
+
+
+def reads_as(read: str, text: str) -> bool:
+    """Tell whether what OCR has read holds a text, or the end of a long one. It may miss a letter, but no digit."""
+    seen, wanted = ("".join(filter(str.isalnum, words.casefold())) for words in (read, text))
+    shown = wanted[-max(len(seen), LEAST_SHOWN) :]
+    seen = seen.translate(LOOK_ALIKES)
+    blocks = difflib.SequenceMatcher(None, shown.translate(LOOK_ALIKES), seen).get_matching_blocks()
+    has_letters = sum(block.size for block in blocks) >= LIKE_ENOUGH * len(shown)
+    return has_letters and all(number in seen for number in re.findall(r"\d+", shown))
 
 
 class Typist:
@@ -5938,20 +6272,41 @@ class Typist:
             raise ToolError(f"the field now holds {held!r}.")
         return "delivered" if held is None else "verified"
 
+    def spot(self) -> Point:
+        """Choose where to click a field: left of its middle, clear of any buttons that change its number."""
+        box = self.target.box
+        return box._replace(width=box.width // 2).centre if self.target.is_field() else box.centre
+
+    def has_focus(self) -> bool:
+        """Tell whether keys would now reach the field."""
+        element = self.current()
+        return bool(element and any("focused" in part.states for part in element.walk()))
+
     def focus(self) -> None:
         """Give the field the focus, and make sure that it has it."""
-
-        def has_focus() -> bool:
-            element = self.current()
-            return bool(element and any("focused" in part.states for part in element.walk()))
-
+        target = self.target
         self.observer.focus()
-        if not self.target.handle:
-            self.hand.click(self.target.box.centre)
-        elif not has_focus() and not (self.tree.focus(self.target) and poll(has_focus, 0.5)):
-            self.hand.click(self.target.box.centre)
-            if not poll(has_focus, 2):
+        if target.role == "sheet cell":
+            self.select_cell()
+        elif not target.handle:
+            self.focus_by_sight()
+        elif not self.has_focus() and not (self.tree.focus(target) and poll(self.has_focus, 0.5)):
+            self.hand.click(self.spot())
+            if not poll(self.has_focus, 2):
                 raise ToolError("the field did not take the focus, so no keys were sent.")
+
+    def focus_by_sight(self) -> None:
+        """Click a field, and wait for a sign that it has taken the focus: a caret, a ring or a list."""
+        box = self.target.box
+        around = box.grown(2, 2) if self.target.is_field() else box.grown(POINTED_LINE, 0)
+
+        def looks() -> object:
+            return self.observer.photo().part(around).tobytes(), self.observer.follow().popups
+
+        before = looks()
+        self.hand.click(self.spot())
+        if not changes(looks, before, READ_SECONDS):
+            raise ToolError("the field did not take the focus, so no keys were sent.")
 
     def fill_field(self, text: str) -> str:
         """Set a field through the tree. If that does nothing, use keys."""
@@ -5965,17 +6320,21 @@ class Typist:
                 return same_value(held, text)
             return held.strip() == text.strip() if target.role == "paragraph" else held == text[:LONGEST_VALUE]
 
-        was_set = not target.is_number and self.hand.by_tree(partial(self.tree.set_text, target, text))
+        was_set = self.hand.by_tree(partial(self.tree.set_text, target, text))
         if target.role == "password":
             if not was_set:
                 self.fill_by_keys(text)
-            settle(partial(self.observer.state, with_pixels=True))
+            self.settle()
             return "delivered"
         if not is_right(target.value) and not (was_set and changes(self.value, target.value, 1)):
             self.fill_by_keys(text)
         if text and self.hides_text():
             return "delivered"
         return self.confirm(is_right)
+
+    def settle(self) -> None:
+        """Wait until the window's pixels have stopped changing."""
+        settle(lambda: (self.observer.follow(), self.observer.photo().pixels.tobytes()))
 
     def fill_by_keys(self, text: str) -> None:
         """Select a field's text and type over it. If even that does nothing, paste."""
@@ -6004,40 +6363,53 @@ class Typist:
             return plain_name(name) == plain_name(text)
 
         def shows_it() -> bool:
-            element = self.current()
-            return not element or any(is_right(part.value or part.name) for part in element.walk()[:3])
+            held = self.value()
+            return held is None or is_right(held)
 
-        if shows_it() or (self.hand.by_tree(partial(self.tree.choose, self.target, is_right)) and poll(shows_it, 1)):
-            return "verified"
-        before = {element.handle for element in self.observer.read().elements}
-        self.hand.click(self.target.box.centre)
-        settle(partial(self.observer.state, with_pixels=True))
-        self.pick_from_list(text, before)
-        return "verified" if poll(shows_it, 2) else self.confirm(is_right)
+        choose = partial(self.tree.choose, self.target, is_right)
+        if not shows_it() and not (self.hand.by_tree(choose) and poll(shows_it, 1)):
+            before = {element.handle for element in self.observer.read().elements}
+            self.hand.click(self.target.box.centre)
+            poll(lambda: self.observer.follow().popups, 1)
+            self.pick_from_list(text, before)
+        return self.confirm(is_right)
+
+    def options(self, before: set[object]) -> list[Element]:
+        """List what an open list shows: what the tree has gained since `before`, or else what can be seen in it."""
+        snapshot = self.observer.read()
+        gained = [element for element in snapshot.elements if element.name and element.handle not in before]
+        if not snapshot.window.popups:  # A page may draw its own list.
+            return gained
+        popup = snapshot.window.popups[-1]
+        shown = [element for element in gained if popup.holds(element.box.centre)]
+        return shown or list(self.observer.with_sight(Snapshot(snapshot.window), popup).elements)
 
     def pick_from_list(self, text: str, before: set[object]) -> None:
         """Click an option of the list that has just opened, or close it again and say what it offers."""
-        popups = self.hand.platform.popups(self.observer.window)
-        offered = [element for element in self.observer.read().elements if element.handle not in before]
-        if popups and not any(popup.box.holds(element.box.centre) for popup in popups for element in offered):
-            seen = self.observer.with_sight(Snapshot(self.observer.window)).elements
-            offered = [element for element in seen if any(popup.box.holds(element.box.centre) for popup in popups)]
-        for option in names_of(Step("click", target=text), offered)[-1:]:
-            self.hand.click(option.box.centre)
-            return
-        self.hand.keys("escape")
-        names = list(dict.fromkeys(option.name for option in offered if option.name))
-        raise ToolError(f"NOT_FOUND: it shows no such option, but {names[:30]}. Click it to scroll its list.")
+        offered: dict[str, None] = {}
+
+        def wanted() -> list[Element]:
+            options = self.options(before)
+            offered.update(dict.fromkeys(option.name for option in options if option.name))
+            return names_of(Step("click", target=text), options)
+
+        self.settle()
+        for popup in self.observer.window.popups[-1:]:
+            self.hand.scroll_until(wanted, popup)
+        if not (found := wanted()):
+            self.hand.keys("escape")
+            raise ToolError(f"NOT_FOUND: it has no such option, but {list(offered)[:LISTED_OPTIONS]}.")
+        self.hand.click(found[-1].box.centre)
 
     def fill_date(self, text: str) -> str:
         """Type each part of a date or a time into its own little field."""
         parts = [element for element in self.target.descendants() if element.is_field()]
         values = re.findall(r"\d+|[AP]M", text.upper())
         if re.match(r"\d{4}-\d\d?-\d", text):  # The fields are in the order of the person's language.
-            places = [
-                place for part in parts for words, place in DATE_PARTS.items() if re.search(words, part.name.lower())
+            units = [
+                index for part in parts for index, unit in enumerate(DATE_UNITS) if re.match(unit, part.name.lower())
             ]
-            values = [values[place] for place in places] + values[len(DATE_PARTS) :]
+            values = [values[index] for index in units] + values[len(DATE_UNITS) :]
         if len(values) != len(parts):
             raise ToolError(f"it takes {[part.name for part in parts]}. Give a date as YYYY-MM-DD.")
         for part, value in zip(parts, values):
@@ -6047,77 +6419,74 @@ class Typist:
             typist.confirm(partial(same_value, value))
         return "verified"
 
-    def select_cell(self) -> Callable[[], str]:
-        """Put the cursor on a cell, and on it alone. Give a function that reads the cell."""
+    def select_cell(self) -> Callable[[], Element | None]:
+        """Put the cursor on a cell, and on it alone. Give a function that fetches the cell again."""
         self.observer.focus()
-        sheet = next(element for element in self.observer.read().elements if element.role == "sheet")
-        fetch = partial(self.tree.cell, sheet, *cell_place(self.target.name) or (0, 0))
+        sheet, place = self.observer.read().sheet(), cell_place(self.target.name)
+        if not sheet or not place:
+            raise ToolError("NOT_FOUND: the sheet has gone. Look again.")
+        fetch = partial(self.tree.cell, sheet, *place)
 
         def is_selected() -> bool:
-            snapshot, cell = self.observer.read(), fetch()
-            has_focus = any(element.role == "sheet" and "focused" in element.states for element in snapshot.elements)
-            return bool(cell and has_focus and "focused" in cell.states and {*snapshot.selected()} <= {cell.name})
+            snapshot = self.observer.read()
+            has_focus = all(part and "focused" in part.states for part in (snapshot.sheet(), fetch()))
+            return has_focus and {*snapshot.selected()} <= {self.target.name}
 
-        if not (self.hand.by_tree(partial(self.tree.focus, fetch() or self.target)) and poll(is_selected, 2)):
-            raise ToolError(
-                "the cell could not be selected, so no keys were sent. Press escape if one is being edited."
-            )
-        return lambda: (fetch() or self.target).value
+        if not self.hand.by_tree(partial(self.tree.focus, fetch() or self.target)) or not poll(is_selected, 2):
+            raise ToolError("the cell did not take the focus, so no keys were sent. If one is being edited, end that.")
+        return fetch
 
     def fill_cell(self, text: str) -> str:
         """Clear one cell and type into it. The second Delete takes away what the sheet offers to complete it with."""
         if re.search(r"[\t\r\n]", text):
             raise ToolError("a cell takes one line. Give each cell its own step.")
-        value = self.select_cell()
-        self.hand.keys("delete")
-        poll(lambda: not value(), 2)
-        if text:
-            self.hand.keys("f2")
-            self.hand.write(text, self.afterwards)
-            settle(partial(self.observer.state, with_pixels=True))
-            self.hand.keys("delete", "enter")
-        held = poll(value, 4 if text else 0)
-        if held == text:
+        fetch, window = self.select_cell(), self.observer.window
+
+        def press(*chords: str) -> None:
+            self.hand.keys(*chords)
+            self.settle()
+            if self.observer.window.id != window.id:  # The cell is protected, or takes only some values.
+                raise ToolError("a dialog has opened. Look at it.")
+
+        def value() -> str:
+            return (fetch() or self.target).value
+
+        press("delete", "f2")
+        self.hand.write(text, self.afterwards)
+        self.settle()
+        press("delete", "enter")  # A cell tells its new text only once the cursor has left it.
+        poll(lambda: value() == text or (value() != self.target.value and WORKED_OUT.fullmatch(text)), 2)
+        if value() == text:
             return "verified"
-        if held and (text.startswith("=") or re.fullmatch(r"[\d\s.,:/%$€-]+", text)):  # The sheet works those out.
-            return f"delivered, and it shows {held!r}"
-        raise ToolError(f"the cell now holds {held!r}.")
+        if value() and WORKED_OUT.fullmatch(text):
+            return f"delivered, and it shows {value()!r}"
+        raise ToolError(f"the cell now holds {value()!r}.")
 
     def fill_by_sight(self, text: str) -> str:
-        """Click a field, replace its line, and read it with OCR."""
-        state = partial(self.observer.state, with_pixels=True)
+        """Click a field, replace its line or pick from its list, and read it with OCR."""
         self.focus()
-        if self.hand.platform.popups(self.observer.window) or poll(
-            lambda: self.hand.platform.popups(self.observer.window), 0.1
-        ):
-            settle(state)
+        if poll(lambda: self.observer.follow().popups, 0.1):
             self.pick_from_list(text, set())
         else:
             self.hand.keys(*self.hand.platform.shortcuts.select_line, "backspace")  # In Tk, a paste replaces nothing.
             self.hand.write(text, self.afterwards)
-        wanted = "".join(filter(str.isalnum, text.casefold()))
-        if PASSWORD.search(self.target.name) or not wanted:
-            settle(state)
+        is_legible = any(map(str.isalnum, text)) and not PASSWORD.search(self.target.name)
+        poll(lambda: not is_legible or reads_as(self.seen(), text), 4)
+        self.settle()
+        held = self.seen() if is_legible else ""
+        self.is_secret = bool(DOTS.fullmatch(held.replace(" ", "")))
+        if self.is_secret or not is_legible:
             return "delivered"
-        poll(lambda: self.likeness(wanted)[0] >= LIKE_ENOUGH, 4)
-        settle(state)
-        likeness, held = self.likeness(wanted)
-        if DOTS.fullmatch(held.replace(" ", "")):
-            self.is_secret = True
-            return "delivered"
-        if likeness < LIKE_ENOUGH:
+        has_more = self.target.is_field() and len(held) > len(text) + STRAY_MARKS
+        if has_more or not reads_as(held, text):
             raise ToolError(f"the field now reads {held!r}.")
         return "verified" if held.split() == text.split() else f"delivered, and it reads {held!r}"
 
-    def likeness(self, wanted: str) -> tuple[float, str]:
-        """Read the field, and tell how like the wanted letters that is. Of a long text it shows only the end."""
-        photo = self.observer.photo()
-        box = self.target.box.relative_to(photo.area)
-        line = box.grown(-2, -1) if self.target.role == "entry" and box.width > 2 * box.height else box.grown(300, 0)
-        held = self.observer.ocr.read(crop(photo.pixels, line))[0]
-        read = "".join(filter(str.isalnum, held.casefold()))
-        shown = wanted[-max(len(read), 12) :]
-        return difflib.SequenceMatcher(None, shown, read).ratio(), held
+    def seen(self) -> str:
+        """Read the field with OCR."""
+        box = self.target.box
+        line = box.grown(-2, -1) if self.target.is_field() else box.grown(POINTED_LINE, 0)
+        return self.observer.ocr.read(self.observer.photo().part(line))[0].rstrip("| ")  # That is the caret.
 
 
 # ── A batch ──
@@ -6159,20 +6528,12 @@ class Batch:
         """Do each input of a step, and return the status of the last that says anything."""
         self.accepted = set()
         self.hand.has_sent = False
-        statuses = []
+        status = ""
         for part in step.parts():
-            statuses.append(self.perform(part))
+            status = self.perform(part) or status
             if isinstance(part, OpenMenu):
                 self.hand.has_sent = False  # To open a menu again does no harm.
-            if part.do == "type" and self.is_in_sheet(part):
-                break  # A cell has had its Enter.
-        return statuses[-1]
-
-    def is_in_sheet(self, step: Step) -> bool:
-        """Tell whether a step is aimed at a spreadsheet's cell."""
-        told = self.memory.told.get(self.observer.window.id)
-        known = told.by_ref(step.ref) if told else None
-        return known.role == "sheet cell" if known else bool(cell_place(step.target))
+        return status
 
     def perform(self, step: Step) -> str:
         """Find one input's target, ask if it is sensitive, carry it out and log it. Return its status."""
@@ -6185,9 +6546,12 @@ class Batch:
         is_known = target and (target.name or target.value or target.is_field() or self.intent)
         if step.do.endswith(("click", "drag")) and not is_known:
             raise ToolError("DENIED: give a ref, target or x and y; and for a control with no name, an intent.")
-        if isinstance(step, OpenMenu) and target and any(item.is_listed() for item in target.descendants()):
-            return "verified"  # This menu is open already, and a click would shut it.
-        if self.ask(step, risks(step, target, replace(snapshot, picked=self.memory.picked), self.platform.shortcuts)):
+        if target and is_needless(step, target):
+            return ""
+        if target and self.memory.trail and is_behind_menus(target, snapshot):
+            self.close_menus()
+            return self.perform(step)
+        if self.ask(step, self.risks_of(step, target, snapshot)):
             return self.perform(step)  # Answering took time and moved the focus, so everything is found anew.
         photo = self.observer.photo()
         logged = for_replay(step, target, snapshot, photo)
@@ -6198,11 +6562,18 @@ class Batch:
             self.remember(logged, target)
         return status
 
+    def risks_of(self, step: Step, target: Element | None, snapshot: Snapshot) -> dict[str, str]:
+        """Name a step's risks. What a long form would send is read from all of it."""
+        found = risks(step, target, replace(snapshot, picked=self.memory.picked), self.platform.shortcuts)
+        if target and target.name in found and snapshot.unseen and any_of("sends").search(target.name):
+            found[target.name] = subject_of(target, self.observer.read(whole=True))
+        return found
+
     def remember(self, step: Step, target: Element | None) -> None:
         """Note what a step leaves standing: open menus, a selected item, and any permission that it was given."""
         memory, is_click = self.memory, step.do.endswith("click")
         was_in_menu = bool(memory.trail)
-        is_in_menu = is_click and self.platform.popups(self.observer.window)
+        is_in_menu = is_click and self.observer.window.popups
         memory.trail = [*memory.trail, step] if is_in_menu else []
         if is_click and target and not (target.is_pressable() or target.is_field() or was_in_menu):
             memory.picked = target.name
@@ -6258,20 +6629,25 @@ class Batch:
             raise ToolError("NOT_FOUND: that did not happen in 10 s. Look at the window.")
         return "verified"
 
+    def fill(self, target: Element, text: str) -> str:
+        """Make a field hold a text."""
+        with ExitStack() as afterwards:
+            typist = Typist(self.hand, target, afterwards)
+            status = typist.fill(text)
+        if typist.is_secret:
+            self.session.log.conceal(text)
+        self.changed |= target.value != text
+        return status
+
     def carry_out(self, step: Step, target: Element | None) -> str:
         """Deliver a step once, and wait for the window to settle."""
+        if step.do == "type" and target:
+            return self.fill(target, step.text)
         with_pixels = step.do in ("drag", "type") or bool(target and not target.handle)
         is_press = step.do == "click" and target and target.is_pressable()  # That it takes the focus is no effect.
         state = partial(self.observer.state, with_pixels=with_pixels, with_focus=not is_press)
         before = state()
         with ExitStack() as afterwards:
-            if step.do == "type" and target:
-                typist = Typist(self.hand, target, afterwards)
-                status = typist.fill(step.text)
-                if typist.is_secret:
-                    self.session.log.conceal(step.text)
-                self.changed |= target.value != step.text
-                return status
             self.deliver(step, target, afterwards)
             self.changed |= changes(state, before, 4 if step.do == "type" else 0.5)
             settle(state, SETTLING.get(step.do, 0.15))
@@ -6294,11 +6670,26 @@ class Batch:
         elif step.do == "scroll":
             hand.scroll(point, step.notches)
         elif target and target.role == "sheet cell" and "off screen" in target.states:
-            Typist(hand, target, afterwards).select_cell()
+            if step.do != "click":
+                raise ToolError("a cell that is empty or off screen can only be clicked. Then use the menus or keys.")
+            Typist(hand, target, afterwards).focus()
         elif step.do == "click" and target and target.handle and target.is_pressable():
             hand.press(target)
         else:
             hand.click(point, *CLICKS.get(step.do, ("left", 1)))
+
+
+def is_needless(step: Step, target: Element) -> bool:
+    """Tell whether a step's part is done already. An open menu would shut, and a cell has had its Enter."""
+    if isinstance(step, OpenMenu):
+        return any(item.is_listed() for item in target.descendants())
+    return isinstance(step, EnterField) and target.role == "sheet cell"
+
+
+def is_behind_menus(target: Element, snapshot: Snapshot) -> bool:
+    """Tell whether open menus would take the input that is meant for a control outside them."""
+    is_in_tree_outside = target.handle and "menu" not in target.role and not snapshot.is_in_popup(target)
+    return bool(snapshot.window.popups and is_in_tree_outside)
 
 
 def for_replay(step: Step, target: Element | None, snapshot: Snapshot, photo: Photo) -> Step:
@@ -6307,9 +6698,8 @@ def for_replay(step: Step, target: Element | None, snapshot: Snapshot, photo: Ph
         step = replace(step, to=goal.name or "?")
     if not target or (step.x is not None and not target.is_pressable()):
         return step
-    template = (
-        "" if target.handle or target.is_field() else template_of(photo.pixels, target.box.relative_to(photo.area))
-    )
+    has_picture = not target.handle and not target.is_field()
+    template = template_of(photo.pixels, target.box.relative_to(photo.area)) if has_picture else ""
     return replace(step, ref="", target=target.name, was=[target.role, target.name, target.row], template=template)
 
 
@@ -6317,12 +6707,15 @@ def for_replay(step: Step, target: Element | None, snapshot: Snapshot, photo: Ph
 
 MAP_LINES = 300
 LARGE_GROUP = 10  # A map that is too long lists the elements with this many children.
+GONE_LINES, GONE_WIDTH = 10, 100  # How much is shown of what a batch took away.
+SMALLEST_TOOL_BAR = 3
+FURNITURE = ("scroll bar", "ruler", "separator")
 LESSON_WIDTH = 600
 
 
 def says_nothing_new(element: Element, window: Window) -> bool:
     """Tell whether an element only holds others, under the window's title or under the name of one of them."""
-    if element.role == "tool bar" and not element.children:
+    if element.role in FURNITURE or (element.role == "tool bar" and not element.children):
         return True
     if not element.children or element.value or element.is_pressable() or element.role in SETTABLE:
         return False
@@ -6330,41 +6723,68 @@ def says_nothing_new(element: Element, window: Window) -> bool:
     return element.name in names
 
 
-def tool_bar_line(bar: Element) -> tuple[str, set[Element]]:
-    """Put a tool bar's plain buttons on one line, by name alone. Give that, and the elements that it stands for."""
-    buttons = [element for element in bar.descendants() if element.role.endswith("button") and not element.children]
-    names = [
-        f"{button.name} ({' '.join(button.states)})" if button.states else button.name
-        for button in buttons
-        if button.name
+def said_by_controls(snapshot: Snapshot) -> set[Element]:
+    """Pick what the line of a control stands for: its label, its parts, and the text seen in it."""
+    fields = [element for element in snapshot.elements if element.role in (*SETTABLE, "check box", "radio button")]
+    names = {plain_name(element.name) for element in fields}
+    labels = [element for element in snapshot.elements if element.role in LABELS]
+    said = {label for label in labels if label.role != "text" and plain_name(label.name) in names}
+    for button in filter(Element.is_pressable, snapshot.elements):
+        said.update(part for part in button.descendants() if part.role == "label" and part.name == button.name)
+    for element in fields:
+        if element.role == "date editor":
+            said.update(element.descendants())
+        elif element.role == "combo box":
+            parts = element.descendants()
+            said.update(
+                part for part in parts if "button" in part.role or (part in labels and part.name == element.value)
+            )
+            said.update([element] if any(map(Element.is_field, parts)) else [])
+        elif not element.handle:
+            said.update(label for label in labels if element.box.holds(label.box.centre))
+    return said
+
+
+def tool_bars(snapshot: Snapshot) -> dict[Element, list[Element]]:
+    """Give each tool bar that is worth putting on one line, with its plain buttons."""
+    bars = {}
+    for bar in snapshot.elements:
+        parts = bar.descendants() if bar.role == "tool bar" else []
+        buttons = [part for part in parts if part.role.endswith("button") and part.name and not part.children]
+        if len(buttons) >= SMALLEST_TOOL_BAR:
+            bars[bar] = buttons
+    return bars
+
+
+def map_entries(snapshot: Snapshot) -> list[Element]:
+    """Pick the elements that a window's map tells of, so that nothing is said twice."""
+    said, bars = said_by_controls(snapshot), tool_bars(snapshot)
+    listed = [element for element in snapshot.elements if element.is_listed() and element not in said]
+    return [element for element in listed if element not in bars and not says_nothing_new(element, snapshot.window)]
+
+
+def lines_of(entries: list[Element], snapshot: Snapshot) -> list[str]:
+    """Give some elements a line each, but put the buttons of a tool bar on one line, by name alone."""
+    bar_of = {button: bar for bar, buttons in tool_bars(snapshot).items() for button in buttons}
+    groups: dict[Element, list[str]] = {}
+    for element in entries:
+        names = groups.setdefault(bar_of.get(element, element), [])
+        if element in bar_of:
+            names.append(f"{element.name} ({' '.join(element.states)})" if element.states else element.name)
+    return [
+        f"{head.ref} {head}: {' | '.join(names)}" if names else f"{head.ref} {head}" for head, names in groups.items()
     ]
-    return f"{bar.ref} {bar}: {' | '.join(names)}", {button for button in buttons if button.name}
 
 
-def lines_of(snapshot: Snapshot) -> list[str]:
-    """Give the lines of a window's map, with nothing said twice."""
-    lines = []
-    field_names = {
-        plain_name(element.name)
-        for element in snapshot.elements
-        if element.role in (*SETTABLE, "check box", "radio button")
-    }
-    summed_up: set[Element] = set()
-    for element in snapshot.elements:
-        if element.role == "tool bar":
-            line, buttons = tool_bar_line(element)
-            if len(buttons) > 2 and element not in summed_up:  # noqa: PLR2004
-                lines.append(line)
-                summed_up |= buttons
-                continue
-        if element.role == "combo box":
-            summed_up.update(arrow for arrow in element.descendants() if arrow.role.endswith("button"))
-        is_fields_label = element.role == "label" and plain_name(element.name) in field_names
-        if element.is_listed() and not (
-            element in summed_up or is_fields_label or says_nothing_new(element, snapshot.window)
-        ):
-            lines.append(f"{element.ref} {element}")
-    return lines
+def changed_lines(old: Snapshot, new: Snapshot) -> list[str]:
+    """Tell what has left a map, and what has come or changed in it."""
+    before = {element.ref: element for element in map_entries(old)}
+    after = {element.ref: element for element in map_entries(new)}
+    gone = [element for ref, element in before.items() if ref not in after]
+    come = [element for ref, element in after.items() if str(element) != str(before.get(ref))]
+    lines = [f"- {line[:GONE_WIDTH]}" for line in lines_of(gone, old)[:GONE_LINES]]
+    lines += [f"+ {line}" for line in lines_of(come, new)[:MAP_LINES]]
+    return lines + [line for line in missing_lines(new) if line not in missing_lines(old)]
 
 
 def map_lines(snapshot: Snapshot, find: str, root: str) -> list[str]:
@@ -6377,7 +6797,7 @@ def map_lines(snapshot: Snapshot, find: str, root: str) -> list[str]:
         listed = [element for element in scope if element.is_listed()]
         lines = [f"{element.ref} {element}" for element in listed if find.casefold() in str(element).casefold()]
     else:
-        lines = lines_of(snapshot)
+        lines = lines_of(map_entries(snapshot), snapshot)
     if len(lines) > MAP_LINES or not snapshot.complete:
         groups = [group for group in scope if len(group.children) >= LARGE_GROUP]
         sizes = [f"{group.ref} {group} ({len(group.children)} children)" for group in groups[:50]]
@@ -6389,16 +6809,13 @@ def missing_lines(snapshot: Snapshot) -> list[str]:
     """Say what a map leaves out."""
     lines = []
     if snapshot.unseen:
+        lines.append(f"[{snapshot.unseen:,} or more are off screen. Use find, or name one: a step scrolls to it.]")
+    if snapshot.sheet():
         lines.append(
-            f"[{snapshot.unseen:,} or more are off screen. find searches them, and a step scrolls to its target.]"
+            "[Only cells that show and hold something are listed. find searches all. Any address is a target.]"
         )
-    for element in snapshot.elements:
-        if element.role == "sheet":
-            lines.append(
-                "[Only cells that show and hold something are listed. find searches all. A step takes any address.]"
-            )
-        elif element.role == "document web" and not element.children:
-            lines.append("[The page has given no content yet. Look again.]")
+    if any(element.role == "document web" and not element.children for element in snapshot.elements):
+        lines.append("[The page has given no content yet. Look again.]")
     return lines
 
 
@@ -6437,10 +6854,9 @@ class Desktop:
         return window
 
     def remember(self, snapshot: Snapshot) -> None:
-        """Note the map as the model is about to have it, and the pixels of anything in it that was found by sight."""
+        """Note the map as the model is about to have it."""
         self.memory.told[snapshot.window.id] = snapshot
-        if any(not element.handle for element in snapshot.elements):
-            self.memory.sighted = snapshot, self.observer.last_sight
+        self.memory.by_ref |= {element.ref: element for element in snapshot.elements}
 
     def look(self, window: str = "", find: str = "", root: str = "", *, image: bool = False) -> Action:
         """Read a program's window. Without window, list the windows. With it (id, title or program), map what it
@@ -6458,31 +6874,36 @@ class Desktop:
 
     def map(self, chosen: Window, find: str, root: str, *, image: bool) -> Result:
         """Describe the window in text, and in a numbered picture too if that is asked for or the tree has nothing."""
-        snapshot = searched = self.observer.read()
-        if snapshot.elements and snapshot.blind_areas() and not image:
-            snapshot = searched = self.observer.observe()
-        if find and missing_lines(snapshot):
-            searched = self.observer.read(whole=True)
+        snapshot = self.observer.read() if image else self.observer.observe()
+        has_tree = any(element.handle for element in snapshot.elements)
+        off_screen, notes = self.search(find, snapshot) if find else ([], missing_lines(snapshot))
         pictures = []
-        if image or not searched.shows(find):
-            in_tree = tuple(element for element in snapshot.elements if element.handle)
-            snapshot = self.observer.with_sight(replace(snapshot, elements=in_tree))
-            searched = searched if find and searched.shows(find) else snapshot
-            self.memory.shown = self.observer.last_sight
-            leaves = [element for element in snapshot.elements if element.is_listed() and not element.children]
-            pictures = [marked_picture(self.observer.last_sight, leaves)]
+        if image or not has_tree or not (off_screen or snapshot.shows(find)):
+            snapshot = snapshot if snapshot.photo and not has_tree else self.observer.with_sight(snapshot)
+            pictures = self.show(snapshot)
         self.remember(snapshot)
-        found = map_lines(searched, find, root)
-        lines = [str(snapshot.window), *found, *([] if find or root else missing_lines(snapshot))]
-        seen = snapshot.facts() + (pictures if image else [])
-        seen += [
-            str(element)
-            for element in searched.elements
-            if "off screen" in element.states and find.casefold() in str(element).casefold()
-        ]
-        return Result(
-            "\n".join(lines + lesson_lines(chosen.program)), seen=seen, pictures=pictures, window=chosen.title
-        )
+        searched = replace(snapshot, elements=(*snapshot.elements, *off_screen))
+        lines = [str(snapshot.window), *map_lines(searched, find, root), *([] if root else notes)]
+        text = "\n".join(lines + lesson_lines(chosen.program))
+        return Result(text, seen=searched.facts() + (pictures if image else []), pictures=pictures, window=chosen.title)
+
+    def search(self, text: str, snapshot: Snapshot) -> tuple[list[Element], list[str]]:
+        """Find what holds a text and is left out of a map. Give that, and a note of anything that is out of reach."""
+        if not missing_lines(snapshot):
+            return [], []
+        whole = self.observer.read(whole=True)
+        shown = {element.handle for element in snapshot.elements}
+        hidden = [part for part in whole.elements if "off screen" in part.states and part.handle not in shown]
+        found = [element for element in hidden if text.casefold() in str(element).casefold()]
+        self.memory.by_ref |= {element.ref: element for element in found}
+        is_partial = whole.unseen or not whole.complete
+        return found, ["[Not all could be searched. Scroll, or name a step's target exactly.]"] if is_partial else []
+
+    def show(self, snapshot: Snapshot) -> list[str]:
+        """Give the numbered picture of what was read by sight. The model's points refer to it from now on."""
+        self.memory.shown = snapshot.photo
+        leaves = [element for element in map_entries(snapshot) if not element.children]
+        return [marked_picture(snapshot.photo, leaves)] if snapshot.photo else []
 
     def act(self, steps: list[Step], window: str = "", intent: str = "", confidence: float = 1) -> Action:
         """Do steps in a window, after look; the result says what changed. Prefer ref or target to x, y. Give intent
@@ -6514,18 +6935,14 @@ class Desktop:
         in_dialog = bool(self.observer.window.owner)
         return bool(risky_words(intent, in_dialog=in_dialog)) and not is_asked_later
 
-    def known(self, ref: str) -> Element | None:
-        """Find what a ref stood for in the model's last map of its window."""
-        return next(filter(None, (told.by_ref(ref) for told in self.memory.told.values())), None)
-
     def name_of(self, step: Step) -> str:
         """Name a step's target. A ref outweighs any name that came with it."""
-        element = self.known(step.ref)
+        element = self.memory.by_ref.get(step.ref)
         return element.name if element else step.ref or step.path[-1]
 
     def preview(self, steps: list[Step], intent: str, confidence: float) -> str:
         """Show a batch to the person."""
-        lines = [f"{step} {self.known(step.ref) or ''}" for step in steps]
+        lines = [f"{step} {self.memory.by_ref.get(step.ref, '')}" for step in steps]
         if intent:
             lines.append(f"intent: {intent}")
         if confidence < 1:
@@ -6556,14 +6973,9 @@ class Desktop:
             snapshot = self.observer.observe()
         except WindowClosedError:
             return Result("\n".join([*report, "The window has closed."]), window=chosen.title)
-        told = self.memory.told.get(snapshot.window.id)
-        old, new = (lines_of(told) + missing_lines(told) if told else []), lines_of(snapshot) + missing_lines(snapshot)
+        told = self.memory.told.get(snapshot.window.id, Snapshot(snapshot.window))
         self.remember(snapshot)
-        report.append(str(snapshot.window))
-        report += [
-            f"- {line[:100]}" for line in old if line not in new and line.split()[0] not in {n.split()[0] for n in new}
-        ][:10]
-        report += [f"+ {line}" for line in new if line not in old][:MAP_LINES]
+        report += [str(snapshot.window), *changed_lines(told, snapshot)]
         if not batch.changed:
             report.append("Nothing changed.")
         return Result("\n".join(report), seen=snapshot.facts(), idle=not batch.changed, window=chosen.title)

@@ -4,7 +4,8 @@
 
 A widget is "kind:text", or {"is": "kind:text"} with any of: "id" (the text unless told), "then" (orders to follow when
 it is used), "off" (disabled) and "paint" (magenta, to be found in a screenshot). The kinds are label, button, entry,
-password, check, list (the text is the number of rows) and canvas. A field's text is its label.
+password, number, choice (a drop-down of its "options"), check, list (the text is the number of rows) and canvas, and in
+Chromium date. A field's text is its label. A form of more than 25 rows scrolls, except in Tk.
 In Tk, a widget with "fill" takes up the whole window, and a canvas that is set draws a line.
 
 The record has one JSON list on each line:
@@ -22,6 +23,8 @@ import sys
 import time
 from types import SimpleNamespace
 
+LABELLED = "entry", "password", "number", "choice"
+
 
 class Form:
     """A toolkit adds set, enable, dialog and after."""
@@ -30,6 +33,7 @@ class Form:
         self.path, self.spec = sys.argv[1], json.loads(sys.argv[2])
         self.title, self.menu, self.widgets = self.spec["title"], self.spec.get("menu", {}), {}
         self.rows = [[described(widget) for widget in row] for row in self.spec["rows"]]
+        self.scrolls = len(self.rows) > 25
 
     def record(self, *event):
         with open(self.path, "a") as file:
@@ -62,4 +66,4 @@ def described(widget):
     given = {"is": widget} if isinstance(widget, str) else dict(widget)
     kind, _, text = given.pop("is").partition(":")
     usual = {"kind": kind, "text": text, "id": text or kind, "then": [], "off": False, "paint": kind == "canvas"}
-    return SimpleNamespace(**usual | {"fill": False} | given)
+    return SimpleNamespace(**usual | {"fill": False, "options": ["Red", "Green", "Dark green", "Blue"]} | given)

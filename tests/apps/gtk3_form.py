@@ -1,7 +1,7 @@
 """The form in GTK 3."""
 
 import gi
-from form import Form
+from form import LABELLED, Form
 
 gi.require_version("Gtk", "3.0")
 gi.require_version("Gdk", "3.0")
@@ -15,7 +15,7 @@ class Gtk3Form(Form):
         self.window, column = Gtk.Window(title=self.title), Gtk.Box(orientation="vertical", spacing=8, margin=12)
         self.window.set_default_size(420, -1)
         self.window.connect("destroy", lambda _: self.quit())
-        self.window.add(column)
+        self.window.add(Gtk.ScrolledWindow(child=column, height_request=400) if self.scrolls else column)
         self.paint = Gtk.CssProvider()
         self.paint.load_from_data(b"* { background: #f0f; }")
         if self.menu:
@@ -23,7 +23,7 @@ class Gtk3Form(Form):
         for row in self.rows:
             column.add(line := Gtk.Box(spacing=16))
             for one in row:
-                if one.kind in ("entry", "password"):
+                if one.kind in LABELLED:
                     line.add(Gtk.Label(label=one.text))
                 self.widgets[one.id] = widget = self.make(one)
                 line.add(widget)
@@ -51,6 +51,15 @@ class Gtk3Form(Form):
             widget = Gtk.Entry(visibility=one.kind == "entry", hexpand=True)
             widget.connect("changed", lambda _: self.used(one, "text", widget.get_text()))
             widget.connect("activate", lambda _: self.record("enter", one.id))
+        elif one.kind == "number":
+            widget = Gtk.SpinButton.new_with_range(0, 100, 1)
+            widget.connect("value-changed", lambda _: self.used(one, "text", str(widget.get_value_as_int())))
+        elif one.kind == "choice":
+            widget = Gtk.ComboBoxText()
+            for option in one.options:
+                widget.append_text(option)
+            widget.set_active(0)
+            widget.connect("changed", lambda _: self.used(one, "text", widget.get_active_text()))
         elif one.kind == "check":
             widget = Gtk.CheckButton(label=one.text)
             widget.connect("toggled", lambda _: self.used(one, "check", widget.get_active()))

@@ -1,7 +1,7 @@
 """The form in GTK 4."""
 
 import gi
-from form import Form
+from form import LABELLED, Form
 
 gi.require_version("Gtk", "4.0")
 from gi.repository import Gio, GLib, Gtk  # noqa: E402
@@ -12,17 +12,21 @@ class Gtk4Form(Form):
 
     def run(self):
         column = Gtk.Box(orientation="vertical", spacing=8, margin_start=12, margin_top=12, margin_bottom=12)
-        self.window = Gtk.Window(title=self.title, child=column, default_width=420)
+        content = Gtk.ScrolledWindow(child=column, height_request=400) if self.scrolls else column
+        self.window = Gtk.Window(title=self.title, child=content, default_width=420)
         self.window.connect("close-request", lambda _: self.quit())
         self.paint, self.actions = Gtk.CssProvider(), Gio.SimpleActionGroup()
-        self.paint.load_from_data(b"* { background: #f0f; }")
+        if Gtk.get_minor_version() < 12:
+            self.paint.load_from_data(b"* { background: #f0f; }")
+        else:
+            self.paint.load_from_string("* { background: #f0f; }")
         self.window.insert_action_group("form", self.actions)
         if self.menu:
             column.append(Gtk.PopoverMenuBar(menu_model=self.model(self.menu)))
         for row in self.rows:
             column.append(line := Gtk.Box(spacing=16, margin_end=12))
             for one in row:
-                if one.kind in ("entry", "password"):
+                if one.kind in LABELLED:
                     line.append(Gtk.Label(label=one.text))
                 self.widgets[one.id] = widget = self.make(one)
                 line.append(widget)
@@ -52,6 +56,12 @@ class Gtk4Form(Form):
             widget = Gtk.Entry(hexpand=True) if one.kind == "entry" else Gtk.PasswordEntry(hexpand=True)
             widget.connect("changed", lambda _: self.used(one, "text", widget.get_text()))
             widget.connect("activate", lambda _: self.record("enter", one.id))
+        elif one.kind == "number":
+            widget = Gtk.SpinButton.new_with_range(0, 100, 1)
+            widget.connect("value-changed", lambda _: self.used(one, "text", str(widget.get_value_as_int())))
+        elif one.kind == "choice":
+            widget = Gtk.DropDown.new_from_strings(one.options)
+            widget.connect("notify::selected", lambda *_: self.used(one, "text", one.options[widget.get_selected()]))
         elif one.kind == "check":
             widget = Gtk.CheckButton(label=one.text)
             widget.connect("toggled", lambda _: self.used(one, "check", widget.get_active()))

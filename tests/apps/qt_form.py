@@ -1,6 +1,6 @@
 """The form in Qt 5."""
 
-from form import Form
+from form import LABELLED, Form
 from PyQt5 import QtCore, QtWidgets as Qt
 
 
@@ -12,12 +12,15 @@ class QtForm(Form):
         self.window = Qt.QMainWindow(windowTitle=self.title, minimumWidth=420)
         self.window.setCentralWidget(Qt.QWidget())
         column = Qt.QVBoxLayout(self.window.centralWidget())
+        if self.scrolls:
+            (area := Qt.QScrollArea(widgetResizable=True, minimumHeight=400)).setWidget(self.window.takeCentralWidget())
+            self.window.setCentralWidget(area)
         if self.menu:
             self.fill(self.window.menuBar(), self.menu)
         for row in self.rows:
             column.addLayout(line := Qt.QHBoxLayout(spacing=16))
             for one in row:
-                if one.kind in ("entry", "password"):
+                if one.kind in LABELLED:
                     line.addWidget(Qt.QLabel(one.text))
                 self.widgets[one.id] = widget = self.make(one)
                 line.addWidget(widget, stretch=9 * (one.kind in ("entry", "password", "list")))
@@ -44,6 +47,12 @@ class QtForm(Form):
             widget = Qt.QLineEdit(echoMode=Qt.QLineEdit.Normal if one.kind == "entry" else Qt.QLineEdit.Password)
             widget.textChanged.connect(lambda text: self.used(one, "text", text))
             widget.returnPressed.connect(lambda: self.record("enter", one.id))
+        elif one.kind == "number":
+            widget = Qt.QSpinBox(maximum=100, valueChanged=lambda number: self.used(one, "text", str(number)))
+        elif one.kind == "choice":
+            widget = Qt.QComboBox()
+            widget.addItems(one.options)
+            widget.currentTextChanged.connect(lambda text: self.used(one, "text", text))
         elif one.kind == "check":
             widget = Qt.QCheckBox(one.text, toggled=lambda on: self.used(one, "check", on))
         elif one.kind == "list":

@@ -1,8 +1,9 @@
 """The form in Tk, which has no accessibility tree."""
 
 import tkinter as tk
+from tkinter import ttk
 
-from form import Form
+from form import LABELLED, Form
 
 
 class TkForm(Form):
@@ -17,7 +18,7 @@ class TkForm(Form):
         for row in self.rows:
             (line := tk.Frame()).pack(anchor="w", pady=6)
             for one in row:
-                if one.kind in ("entry", "password"):
+                if one.kind in LABELLED:
                     tk.Label(line, text=one.text).pack(side="left", padx=14)
                 self.widgets[one.id] = widget = self.make(line, one)
                 widget.pack(side="left", padx=14)
@@ -45,6 +46,13 @@ class TkForm(Form):
             (value := tk.StringVar()).trace_add("write", lambda *_: self.used(one, "text", value.get()))
             widget = tk.Entry(line, textvariable=value, show="*" * (one.kind == "password"))
             widget.bind("<Return>", lambda _: self.record("enter", one.id))
+        elif one.kind == "number":
+            (value := tk.StringVar(value="0")).trace_add("write", lambda *_: self.used(one, "text", value.get()))
+            widget = tk.Spinbox(line, textvariable=value, to=100)
+        elif one.kind == "choice":
+            widget = ttk.Combobox(line, values=one.options, state="readonly")
+            widget.current(0)
+            widget.bind("<<ComboboxSelected>>", lambda _: self.used(one, "text", widget.get()))
         elif one.kind == "check":
             on = tk.BooleanVar()
             widget = tk.Checkbutton(line, text=one.text, variable=on, command=lambda: self.used(one, "check", on.get()))

@@ -117,7 +117,7 @@ def test_escape_is_refused_while_the_agents_own_terminal_has_the_focus(deskhand,
     server.script += [call("act", window="Own window", steps=[key("escape")])]
     command = deskhand.command("--yes", "--window", "Own window", "press escape")
     desktop.spawn("xterm", "-T", "Own window", "-e", *command, env=deskhand.env, cwd=deskhand.project)
-    until(lambda: len(server.requests) == 2, 60)
+    until(lambda: len(server.requests) >= 2, 60)
     assert "DENIED" in server.results[0]
 
 

@@ -28,6 +28,7 @@ from subprocess import DEVNULL, PIPE
 from support.runner import AGENT, ROOT, clean_environment, lacking, needs, until
 
 APPS, SYSTEM_PYTHON = ROOT / "tests" / "apps", "/usr/bin/python3"
+NEW_GTK = ROOT / ".cache" / "gtk4" / "bin"  # conda-forge's, as .ci/run makes it. Its forms' toolkit is "new-gtk4".
 TREES = ["gtk3", "gtk4", "qt", "chromium"]
 TOOLKITS = [*TREES, "tk"]
 IMPORTS = {
@@ -42,21 +43,25 @@ SETTINGS = {
     "GSETTINGS_BACKEND": "memory",
     "GIO_USE_VFS": "local",
     "GTK_USE_PORTAL": "0",
+    "GDK_DEBUG": "no-portals",
     "GDK_BACKEND": "x11",
     "GSK_RENDERER": "cairo",
     "QT_QPA_PLATFORM": "xcb",
-    "QT_LINUX_ACCESSIBILITY_ALWAYS_ON": "1",
-    "ACCESSIBILITY_ENABLED": "1",
     "SAL_USE_VCLPLUGIN": "gtk3",
     "PYTHONDONTWRITEBYTECODE": "1",
 }
+ACCESSIBILITY = {"QT_LINUX_ACCESSIBILITY_ALWAYS_ON": "1", "ACCESSIBILITY_ENABLED": "1"}
 _numbers = itertools.count(1001)
+
+
+def python_for(toolkit):
+    return str(NEW_GTK / "python") if toolkit == "new-gtk4" else SYSTEM_PYTHON
 
 
 @functools.cache
 def has_toolkit(toolkit):
-    command = [SYSTEM_PYTHON, "-c", IMPORTS[toolkit]]
-    return os.path.exists(SYSTEM_PYTHON) and not subprocess.run(command, capture_output=True).returncode
+    command = [python_for(toolkit), "-c", IMPORTS[toolkit.removeprefix("new-")]]
+    return os.path.exists(command[0]) and not subprocess.run(command, capture_output=True).returncode
 
 
 def click(target):
@@ -91,9 +96,12 @@ def magenta(image, across=0.5):
 
 
 class Desktop:
-    """Xvfb, a session bus, the accessibility bus and openbox. `env` joins it; `variables` is what that adds."""
+    """Xvfb, a session bus, the accessibility bus and openbox. `env` joins it; `variables` is what that adds.
 
-    def __init__(self, size="1920x1080"):
+    One that is not `accessible` is as most users have it: nothing asks its programs for their trees.
+    """
+
+    def __init__(self, size="1920x1080", accessible=True):
         needs("Xvfb", "openbox", "dbus-daemon", "dbus-send", "xdotool", "xprop", "xwininfo", "xclip")
         self.size, self.processes, self.lasting = size, [], 0
         self.folder = Path(tempfile.mkdtemp(prefix="desk"))  # A socket's path must be short.
@@ -104,6 +112,7 @@ class Desktop:
             "DBUS_SESSION_BUS_ADDRESS": f"unix:path={self.folder}/bus",
             "XDG_RUNTIME_DIR": str(self.folder),
             **{f"XDG_{kind}_HOME": str(self.folder / kind.lower()) for kind in ("CONFIG", "CACHE", "DATA")},
+            **(ACCESSIBILITY if accessible else {}),
         }
         try:
             self.boot()
@@ -113,8 +122,8 @@ class Desktop:
 
     @property
     def env(self):
-        outer = {name: value for name, value in clean_environment().items() if name not in ("NO_AT_BRIDGE", "GTK_A11Y")}
-        return outer | self.variables
+        theirs = "NO_AT_BRIDGE", "GTK_A11Y", "GNOME_ACCESSIBILITY", *ACCESSIBILITY
+        return {name: value for name, value in clean_environment().items() if name not in theirs} | self.variables
 
     def boot(self):
         # Left to choose, Xvfb takes over the socket file of a server in another network namespace, and its clients.
@@ -196,10 +205,11 @@ class Desktop:
     def form_command(self, toolkit, *rows, title, menu=None):
         """Give the command that shows a form, and the path of its record."""
         if not has_toolkit(toolkit):
-            lacking(f"{toolkit} for {SYSTEM_PYTHON}")
+            lacking(f"{toolkit} for {python_for(toolkit)}")
         (record := self.folder / f"record{next(_numbers)}").touch()
         spec = json.dumps({"title": title, "rows": rows, "menu": menu or {}})
-        return [SYSTEM_PYTHON, str(APPS / f"{toolkit}_form.py"), str(record), spec], record
+        script = APPS / f"{toolkit.removeprefix('new-')}_form.py"
+        return [python_for(toolkit), str(script), str(record), spec], record
 
     def form(self, toolkit, *rows, title=None, menu=None, scale=1):
         """Show a form with these rows of widgets. A menu is like {"File": {"Open": None}}."""

@@ -1,0 +1,94 @@
+"""`type` makes one field hold a text, whatever kind of field that is, and touches nothing else."""
+
+import pytest
+from support.desktop import TOOLKITS, click, key, type_in
+from support.everyday import Scene, document, sheet
+from support.runner import until
+
+SIZES = {"is": "choice:Size", "options": [f"Size {number}" for number in range(20, 50)]}
+
+
+@pytest.mark.parametrize("toolkit", [*TOOLKITS, "new-gtk4"])
+def test_drop_downs_and_numbers_are_set_and_a_missing_option_leaves_no_list_open(desktop, toolkit):
+    app, client = desktop.served(toolkit, ["choice:Colour"], [SIZES], ["number:Count"], ["entry:Name"])
+    assert client.look(app).refs('"Colour" = "Red"')
+    missing = client.act(app, type_in("Colour", "Pink"))
+    assert "NOT_FOUND" in missing and "Dark green" in missing, missing
+    wanted = {"Name": "Ada", "Colour": "Green", "Size": "Size 37", "Count": "42"}
+    result = client.act(app, *(type_in(*pair) for pair in wanted.items()))
+    assert result.count("verified") == len(wanted), result
+    assert {name: app.text(name) for name in wanted} == wanted
+
+
+def test_a_number_that_the_field_does_not_take_stops_the_batch(desktop):
+    app, client = desktop.served("gtk3", ["number:Count"], ["button:Save"])
+    assert "not_delivered" in client.act(app, type_in("Count", "many"))
+    assert "now holds '100'" in client.act(app, type_in("Count", "250"), click("Save"))
+    app.expect()
+
+
+def test_a_date_is_given_in_one_form_whatever_the_order_of_its_parts(desktop):
+    app, client = desktop.served("chromium", ["date:Born"])
+    assert "verified" in client.act(app, type_in("Born", "1990-12-03"))
+    assert app.text("Born") == "1990-12-03"
+
+
+@pytest.mark.parametrize("toolkit", ["gtk3", "tk"])
+def test_a_label_leads_to_its_own_field_and_never_to_a_button(desktop, toolkit):
+    rows = ["entry:Find"], ["entry:Replace"], ["label:Or", "button:Start a new search"]
+    app, client = desktop.served(toolkit, *rows)
+    assert client.act(app, click("Find"), type_in("Replace", "new")).ok
+    for name in "Or", "Start a new search":
+        assert "not_delivered" in client.act(app, type_in(name, "stray"))
+    assert (app.text("Find"), app.text("Replace")) == ("", "new")
+    app.expect()
+
+
+def test_no_keys_are_sent_when_a_field_found_by_sight_does_not_take_the_focus(desktop):
+    app, client = desktop.served("tk", ["entry:Name"], [{"is": "entry:Code", "off": True}])
+    assert client.act(app, type_in("Name", "Ada")).ok
+    result = client.act(app, type_in("Code", "1234"))
+    assert not result.ok and app.text("Name") == "Ada", result
+
+
+def test_a_wrong_digit_is_noticed_by_sight(desktop):
+    changes = {"is": "entry:Account", "then": [["later", 50, ["set", "Account", "Number 1234568"]]]}
+    app, client = desktop.served("tk", [changes], ["button:Save"])
+    assert "now reads" in client.act(app, type_in("Account", "Number 1234567"), click("Save"))
+    app.expect()
+
+
+def test_caps_lock_changes_nothing_and_stays_on(desktop):
+    app, client = desktop.served("gtk3", ["entry:Name"])
+    desktop.run("xdotool", "key", "Caps_Lock")
+    try:
+        assert client.act(app, type_in("", "Hello, World"), key("x"), type_in("", "É")).ok
+        assert app.text("Name") == "Hello, WorldxÉ"
+        desktop.run("xdotool", "key", 38)  # The code of the key A.
+        until(lambda: app.text("Name").endswith("A"))
+    finally:
+        desktop.run("xdotool", "key", "Caps_Lock")
+
+
+def test_a_cell_is_filled_alone_and_is_neither_completed_nor_taken_for_a_ref(desktop):
+    with Scene(desktop, {"costs.ods": sheet("Rental,900", "Food,300")}) as scene:
+        app = scene.start("calc", "costs.ods")
+        client = desktop.serve("--yes", "--window", app.title)
+        food = until(lambda: client.look(app).refs('= "Food"'), 60)[0]
+        steps = key("ctrl+a"), type_in(food, "Rent"), type_in("B1", ""), type_in("E12", "茶"), key("ctrl+s")
+        result = client.act(app, *steps)
+        assert result.count("verified") == 3, result
+        until(lambda: scene.rows("costs.ods") == ["Rental", "Rent,300", ",,,,茶"])
+
+
+def test_writers_map_is_short_and_whole_and_its_search_is_filled_opened_and_closed_unasked(desktop):
+    with Scene(desktop, {"letter.odt": document("# Offer", "Dear Smith,")}) as scene:
+        app = scene.start("writer", "letter.odt")
+        client = desktop.serve("--yes", "--window", app.title, answer=False)
+        seen = until(lambda: (map := client.look(app)).refs('heading "Offer"') and map, 60)
+        assert len(seen.encode()) < 2700 and seen.refs("Dear Smith,")
+        filled = client.act(app, click("Find and Replace"), type_in("Find:", "Smith"), type_in("Replace:", "Jones"))
+        assert filled.refs("entry", "Replace", '= "Jones"'), filled
+        closed = client.act("", click("Close"))
+        assert closed.ok and len(closed) < 1000 and "Footnote" not in closed, closed
+        assert client.look(app).refs("Dear Smith,") and not client.questions
