@@ -3114,6 +3114,8 @@ PROSE = ("paragraph", "heading", "section", "list item", "table cell", "static",
 SHEET_SIZE = 1_000_000  # A table with more children is a spreadsheet.
 DESKTOPS_OWN = re.compile("gnome-shell|mutter|xdg-desktop-portal|plasmashell|kwin")  # They ask for consent.
 SEARCHED_ROWS = 20_000
+KEPT_ROLES = 50_000
+BOXES = ("filler", "panel", "group", "generic", "widget", "viewport", "scroll pane")
 SHORT_LIST = 15  # An open drop-down shows this many options at once.
 POPUP_SHADOW = 60  # A pop-up's window may be this many pixels larger than what is in it.
 MENUS = ("menu", "popup menu", "window")  # What a pop-up's own top-level node may be.
@@ -3130,6 +3132,7 @@ class Quirks(NamedTuple):
     counts_from_window: bool = False  # It knows nothing of the screen.
     hides_by_contains: bool = False  # It marks nothing as showing, but denies that a hidden node holds any point.
     needs_match: bool = False  # It answers a probe of a huge list later, if at all.
+    reuses_paths: bool = False  # A new node may get the path of one that has gone.
     misplaces_popups: bool = False  # It gives where a pop-up would lie if nothing had placed it.
     makes_rows_lazily: bool = False  # A list has only the rows that show, each of which knows how many there are.
 
@@ -3144,6 +3147,7 @@ def quirks_of(toolkit: str, version: str) -> Quirks:
             misplaces_popups=True,
             makes_rows_lazily=True,
         ),
+        "Qt": Quirks(reuses_paths=True),
         "Gecko": Quirks(is_browser=True, ignores_set_text=True),
         "Chromium": Quirks(is_browser=True, ignores_set_text=True, needs_match=True),
     }
@@ -3154,7 +3158,7 @@ async def together(*requests: Awaitable[T]) -> list[T]:
     """Have many requests in flight at once."""
     import asyncio
 
-    return await asyncio.gather(*requests)
+    return [await requests[0]] if len(requests) == 1 else await asyncio.gather(*requests)
 
 
 class AtspiBus:
@@ -3167,6 +3171,7 @@ class AtspiBus:
 
         self.message = Message
         self.lines: dict[str, MessageBus] = {}  # By whom they reach. "" is the shared bus.
+        self.roles: dict[Handle, str] = {}
         self.in_flight = asyncio.Semaphore(128)  # dbus-fast drops a connection whose socket is full.
 
     async def send(self, handle: Handle, method: str, signature: str = "", *body: object) -> Any:
@@ -3251,15 +3256,23 @@ class AtspiBus:
         if line is not self.lines[""]:
             line.disconnect()
 
-    async def basics(self, handle: Handle, *, from_window: bool = False) -> "Basics":
-        """Ask what every node must be asked."""
-        extents, role, name, size = await together(
-            self.call(handle, "Component.GetExtents", "u", int(from_window)),
-            self.call(handle, "Accessible.GetRoleName"),
-            self.get(handle, "Accessible.Name"),
-            self.get(handle, "Accessible.ChildCount"),
-        )
-        return Basics(Box(*extents or (0, 0, 0, 0)), role if extents else "", name or "", size or 0)
+    async def role(self, handle: Handle, quirks: Quirks) -> str:
+        """Name a node's role, which never changes."""
+        if quirks.reuses_paths or not self.roles.get(handle):
+            if len(self.roles) > KEPT_ROLES:
+                self.roles.clear()
+            self.roles[handle] = await self.call(handle, "Accessible.GetRoleName") or ""
+        return self.roles[handle]
+
+    async def basics(self, handle: Handle, quirks: Quirks) -> "Basics":
+        """Ask what every node must be asked. Siblings are asked at once, so here one call at a time costs least."""
+        extents = await self.call(handle, "Component.GetExtents", "u", int(quirks.counts_from_window))
+        if not extents:
+            return Basics(Box(0, 0, 0, 0), "", "", 0)
+        role = await self.role(handle, quirks)
+        name = await self.get(handle, "Accessible.Name")
+        size = 1 if role in BOXES and not quirks.needs_match else await self.get(handle, "Accessible.ChildCount")
+        return Basics(Box(*extents), role, name or "", size or 0)
 
 
 class Basics(NamedTuple):
@@ -3268,7 +3281,7 @@ class Basics(NamedTuple):
     extents: Box  # In the toolkit's own pixels.
     role: str
     name: str
-    size: int  # How many children it has.
+    size: int  # How many children it has. A mere box is taken to have a few, without asking.
 
 
 class Place(NamedTuple):
@@ -3304,15 +3317,14 @@ class AtspiWalk:
         parent = place.parent
         states = await self.bus.states(handle)
         shows = bool(states & ATSPI_SHOWING) or self.quirks.hides_by_contains
-        if not shows and parent.role == "scroll pane":  # Once scrolled, GTK 3's viewport says that it is hidden.
-            if await self.bus.call(handle, "Accessible.GetRoleName") == "viewport":
-                await together(*(self.read(child, place) for child in await self.bus.children(handle)))
+        if not shows and parent.role == "scroll pane":
+            await self.read_viewport(handle, place)
             return
         is_scrolled_away = not shows and place.scrolls and bool(states & ATSPI_MAY_SHOW)
         if not shows and not (is_scrolled_away and self.whole):
             parent.unseen += is_scrolled_away
             return
-        node = await self.bus.basics(handle, from_window=self.quirks.counts_from_window)
+        node = await self.bus.basics(handle, self.quirks)
         if not node.role or (shows and await self.is_phantom(handle, node, parent)):
             parent.unseen += node.role == "list item"
             return
@@ -3325,16 +3337,28 @@ class AtspiWalk:
             element.role = "sheet cell"
         parent.children.append(element)
         await self.read_text(element, node, is_editable=bool(states & ATSPI_EDITABLE))
-        await self.read_children(node, Place(element, scale, place.scrolls))
+        if node.size and not self.is_shut(element, parent):
+            await self.read_children(node, Place(element, scale, place.scrolls))
         if (node.role, parent.role) == ("root pane", "panel"):
             await self.lower_libreoffice(element, parent.box.y - element.box.y)
+
+    async def read_viewport(self, handle: Handle, place: Place) -> None:
+        """Read what is in a GTK 3 viewport, which says that it is hidden once it has been scrolled."""
+        if await self.bus.role(handle, self.quirks) == "viewport":
+            await together(*(self.read(child, place) for child in await self.bus.children(handle)))
+
+    def is_shut(self, element: Element, parent: Element) -> bool:
+        """Tell whether an element is a closed menu, whose items need not be asked whether they show."""
+        may_be_open = self.window.popups or {"selected", "expanded"} & {*element.states}
+        return (parent.role, element.role) == ("menu bar", "menu") and not may_be_open
 
     async def read_children(self, node: Basics, place: Place) -> None:
         """Read what is within a node."""
         element = place.parent
         scrolls = (place.scrolls or node.role in (*SCROLLING, *LISTS)) and not element.is_pressable()
         children = await self.children(element, node)
-        await together(*(self.read(child, place._replace(scrolls=scrolls)) for child in children))
+        inside = Place(element, place.scale, scrolls)
+        await together(*(self.read(child, inside) for child in children))
         if self.quirks.makes_rows_lazily and node.role == "list" and children:
             attributes = await self.bus.call(children[0], "Accessible.GetAttributes") or {}
             element.unseen += max(0, int(attributes.get("setsize", 0)) - len(children))
@@ -3379,7 +3403,7 @@ class AtspiWalk:
         """List a node's children; or if there are too many, those that may show."""
         handle = element.handle
         if node.size <= MANY_CHILDREN:
-            return await self.bus.children(handle) if node.size else []
+            return await self.bus.children(handle)
         if self.whole and element.role == "sheet":
             return await self.used_cells(handle, await self.cells_in_view(handle, node.extents))
         if self.whole and node.size <= SEARCHED_ROWS:
@@ -3559,7 +3583,7 @@ class Atspi:
         """Read the frame that fits the window best, and the pop-up menus of its application."""
         quirks = self.quirks[application[0]]
         handles = await self.bus.children(application)
-        nodes = await together(*(self.bus.basics(handle, from_window=quirks.counts_from_window) for handle in handles))
+        nodes = await together(*(self.bus.basics(handle, quirks) for handle in handles))
         tops = dict(zip(handles, nodes))
         popups = [handle for handle, top in tops.items() if top.role in MENUS and not top.name]
         frames = [handle for handle, top in tops.items() if handle not in popups and is_frame_of(window, top)]
@@ -3588,7 +3612,7 @@ class Atspi:
 
         async def frames(pid: int, application: Handle) -> list[Window]:
             program = str(await self.bus.get(application, "Accessible.Name") or "?").lower()
-            tops = {handle: await self.bus.basics(handle) for handle in await self.bus.children(application)}
+            tops = {handle: await self.bus.basics(handle, Quirks()) for handle in await self.bus.children(application)}
             return [
                 Window(int(digest(repr(handle).encode())[:7], 16), pid, program, top.name, top.extents, is_native=True)
                 for handle, top in tops.items()
@@ -4831,6 +4855,7 @@ def tidy(parent: Element, viewport: Box | None = None, *, whole: bool = False) -
     parent.unseen += len(parent.children) - len(kept)
     parent.children = sorted(child for child in kept if not repeats_name(child, parent))
     name_fields(parent)
+    pass_name_down(parent)
 
     counts = {child: tidy(child, viewport, whole=whole) for child in parent.children}
     fill_in_value(parent)
@@ -4878,20 +4903,27 @@ def repeats_name(child: Element, parent: Element) -> bool:
     return child.role == "label" and child.name in (parent.name, parent.name.replace("_", ""), parent.value)
 
 
+def texts_within(entry: Element, elements: Iterable[Element]) -> list[Element]:
+    """List the texts that were seen in a field."""
+    return [text for text in elements if text.role == "text" and entry.box.holds(text.box.centre)]
+
+
 def name_fields(parent: Element) -> None:
     """Name each unnamed field after the label before it. One found by sight must be beside or under that label."""
-    filled = [child.box for child in parent.children if child.value and not child.handle]
-    contents = [
-        text for text in parent.children if not text.value and any(box.holds(text.box.centre) for box in filled)
-    ]
+    filled = [child for child in parent.children if child.value and not child.handle]
+    contents = {text for entry in filled for text in texts_within(entry, parent.children)}
     for label, element in pairwise(child for child in parent.children if child not in contents):
         if element.name or element.role not in NAMED_BY_LABEL or label.role not in LABELS:
             continue
         if element.handle or element.box.is_on_line_of(label.box) or abs(element.box.x - label.box.x) < ALIGNED:
             element.name = label.name
-    if parent.name and parent.role in ("panel", "combo box", "tool bar"):  # It may be meant for one control within.
-        controls = [element for element in parent.descendants() if element.is_field() or element.is_pressable()]
-        within = [element for element in controls if element.is_field()] or controls
+
+
+def pass_name_down(parent: Element) -> None:
+    """Give a holder's name to the one control within it, if that has none."""
+    if parent.name and parent.role in ("panel", "combo box", "tool bar"):
+        parts = parent.descendants()
+        within = [*filter(Element.is_field, parts)] or [*filter(Element.is_pressable, parts)]
         if len(within) == 1 and not within[0].name:
             within[0].name = parent.name
 
@@ -4939,6 +4971,7 @@ OCR_SETTINGS = {
 }
 CONTROL_WIDTHS = range(15, 900)
 CONTROL_HEIGHTS = range(15, 150)
+MARK_WIDTHS = range(12, 60)
 FIELD_SHAPE = 4  # An empty frame this many times wider than it is high is a field.
 STRAIGHT = 0.95  # An edge runs along this much of each side of a frame.
 BORDERS = 8  # A frame's upper and lower borders take up this many pixels at most.
@@ -5050,9 +5083,12 @@ def without_underline(pixels: "Pixels", ink: "Pixels", place: Box) -> "Pixels":
     import numpy
 
     word, inked = crop(pixels, place).copy(), (crop(ink, place) > INK).astype("uint8")
-    for blot in blots_in(inked):
-        is_line = blot.height == 1 and blot.width > place.height / 5 and blot.y > place.height / 2
-        if is_line and crop(inked, blot.moved(0, -4).grown(-1, 2)).any():
+    blots = sorted(blots_in(inked), key=lambda blot: blot.y + blot.height)
+    for blot in blots:
+        letter = blots[len(blots) // 2]  # Most stand on the baseline.
+        is_line = blot.y >= letter.y + letter.height and blot.height <= place.height / 10 < blot.width / 2
+        above = Box(blot.x + 1, place.height // 3, blot.width - 2, blot.y - place.height // 3)
+        if is_line and crop(inked, above).any():
             crop(word, blot)[:] = numpy.median(word, axis=(0, 1))
     return word
 
@@ -5108,15 +5144,22 @@ def texts_in(pixels: "Pixels", ink: "Pixels", outlines: list[Box], frames: list[
     for outline in sorted(outlines, key=lambda box: -box.area):
         if not any(map(outline.overlaps, readings)) and (place := lone_mark(ink, outline)):
             readings[place] = ocr.read(crop(pixels, place))
-    # Icons read as signs, or as ideographs such as 口. One of those is believed only beside real words of that script.
-    is_ideographic = any(len(IDEOGRAPHS.findall(text)) > 1 and sure > SURE for text, sure in readings.values())
-    texts = []
-    for place, (text, sure) in readings.items():
-        has_word = re.search(r"\w\w", text) and (is_ideographic or not IDEOGRAPHS.search(text))
-        is_icon = not has_word and (sure < SURE or not (text.isascii() or is_ideographic))
-        if text and not is_icon and sure > LEAST_CONFIDENCE / 2:
-            texts.append(Element("text", text, place, states=["unsure"] if sure < LEAST_CONFIDENCE else []))
-    return texts
+    # Icons read as ideographs such as 口. Those are believed only beside real words of that script.
+    is_ideographic = any(len({*IDEOGRAPHS.findall(text)}) > 1 and sure > SURE for text, sure in readings.values())
+    return [
+        Element("text", text, place, states=["unsure"] if sure < LEAST_CONFIDENCE else [])
+        for place, (text, sure) in readings.items()
+        if is_text(text, sure, is_ideographic=is_ideographic)
+    ]
+
+
+def is_text(text: str, sure: float, *, is_ideographic: bool) -> bool:
+    """Tell what OCR has read of writing from what it has made of an icon."""
+    if IDEOGRAPHS.search(text) and not is_ideographic:
+        return False
+    if re.search(r"\w\w", text):
+        return sure > LEAST_CONFIDENCE / 2
+    return bool(text) and sure > SURE and (is_ideographic or any(map(str.isascii, text.split())))
 
 
 def lone_mark(ink: "Pixels", outline: Box) -> Box | None:
@@ -5138,6 +5181,18 @@ def icon_in(outline: Box, texts: list[Element], ink: "Pixels") -> Element | None
     return None
 
 
+def bare_marks(ink: "Pixels", taken: list[Box]) -> list[Box]:
+    """Find the icons that are too small or too broken to have an outline, as a title bar's are."""
+    import cv2
+    import numpy
+
+    free = (ink > 2 * INK).astype("uint8")
+    for box in taken:
+        crop(free, box.grown(2, 2))[:] = 0
+    blots = blots_in(cv2.dilate(free, numpy.ones((5, 5), "uint8")))
+    return [blot for blot in blots if blot.width in MARK_WIDTHS and blot.height < 2 * blot.width]
+
+
 def has_arrow(frame: Box, ink: "Pixels") -> bool:
     """Tell whether the last mark in a frame points down, as a drop-down's does: flat, and narrow at the bottom."""
     end = frame._replace(x=frame.x + frame.width - frame.height, width=frame.height).grown(-3, -3)
@@ -5156,8 +5211,8 @@ def field_in(frame: Box, texts: list[Element], ink: "Pixels") -> Element | None:
         return Element("entry", "", frame) if frame.width > FIELD_SHAPE * frame.height else None
     first = within[0].box
     left, right = first.x - frame.x, frame.x + frame.width - first.x - first.width
-    is_at_left = left < frame.height / 2 and (right > left + frame.height / 2 or has_arrow(frame, ink))
-    if not is_at_left or frame.height > 2.5 * first.height:
+    is_roomy_line = right > left + frame.height / 2 and frame.height <= 2 * first.height  # A list's row is taller.
+    if left >= frame.height / 2 or not (is_roomy_line or has_arrow(frame, ink)):
         return None
     return Element("entry", "", frame, value=" ".join(text.name for text in within))
 
@@ -5171,6 +5226,7 @@ def elements_in(pixels: "Pixels", ocr: Ocr) -> list[Element]:
     ink = ink_of(grey)
     outlines, frames = outlines_in(grey)
     texts = texts_in(pixels, ink, outlines, frames, ocr)
+    outlines += bare_marks(ink, outlines + [text.box for text in texts])
     icons = [icon_in(outline, texts, ink) for outline in outlines]
     fields = [field_in(frame, texts, ink) for frame in frames]
     return texts + [element for element in icons + fields if element]
@@ -5562,6 +5618,7 @@ KEY_SPELLINGS = {
     "del": "delete",
 }
 LOOK_ALIKES = str.maketrans("oli", "011")
+LABEL_REACH = 4  # A click on a label goes to its field if that is within this many of its heights.
 SCALE = 1000  # A point is given from 0 to this, across a picture.
 
 
@@ -5648,8 +5705,12 @@ def names_of(step: Step, elements: Sequence[Element]) -> list[Element]:
     if step.was:
         return [element for element in elements if [element.role, element.name, element.row] == step.was]
     name = plain_name(step.path[-1])
-    exact = [element for element in elements if plain_name(element.name) == name or element.ref == step.target]
-    return exact or [element for element in elements if not element.handle and as_seen(element.name) == as_seen(name)]
+    named = [element for element in elements if plain_name(element.name) == name or element.ref == step.target]
+    seen = [element for element in elements if not element.handle]
+    hints = [element for element in named if element in seen and element.name.endswith(("...", "…"))]
+    if len(hints) < len(named) and not step.target.endswith(("...", "…")):  # Sight has no roles to tell them by.
+        return [element for element in named if element not in hints]
+    return named or [element for element in seen if as_seen(element.name) == as_seen(name)]
 
 
 def field_of(element: Element, snapshot: Snapshot) -> Element | None:
@@ -5679,6 +5740,21 @@ def field_after(label: Element, fields: list[Element], snapshot: Snapshot) -> El
     return next((other for other in in_column if 0 < other.box.y - label.box.y < 3 * label.box.height), None)
 
 
+def showing_option(step: Step, snapshot: Snapshot) -> list[Element]:
+    """Pick the drop-downs that a step calls by the option that they show."""
+    combos = (element for element in snapshot.elements if element.role == "combo box" and element.value)
+    is_by_name = not step.ref and not step.was
+    return [combo for combo in combos if is_by_name and plain_name(combo.value) == plain_name(step.target)]
+
+
+def clickable(named: list[Element]) -> list[Element]:
+    """Of namesakes, prefer buttons, and then fields. By sight a frame that is far from the word may be no field."""
+    words = [element.box for element in named if element.role == "text"]
+    reaches = [word.grown(LABEL_REACH * word.height, word.height) for word in words]
+    fields = [part for part in named if part.is_field() and (not words or any(map(part.box.overlaps, reaches)))]
+    return [*filter(Element.is_pressable, named)] or fields or [part for part in named if not part.is_field()]
+
+
 def candidates(step: Step, snapshot: Snapshot) -> list[Element]:
     """Pick what a step may mean. Controls come before labels, and items before their holders."""
     named = names_of(step, snapshot.elements)
@@ -5691,7 +5767,7 @@ def candidates(step: Step, snapshot: Snapshot) -> list[Element]:
         named = [element for element in named if "menu" in element.role or not element.handle]
     if len(step.path) > 1:
         named = [*filter(snapshot.is_in_popup, named)] or named
-    named = [*filter(Element.is_pressable, named)] or [*filter(Element.is_field, named)] or named
+    named = clickable(named or showing_option(step, snapshot))
     if isinstance(step, OpenMenu):
         return named
     return [element for element in named if set(named).isdisjoint(element.descendants())]
@@ -5998,10 +6074,9 @@ class Hand:
         """Click a control: by its accessibility action where that is safe, and else with a pointer that comes back."""
         tree, point = self.platform.tree, target.box.centre
         is_in_menu = "menu" in target.role and any(popup.holds(point) for popup in self.observer.window.popups)
-        needs_pointer = tree.can_freeze(target) or is_in_menu  # In Qt an item's action leaves its menu open.
-        if not (needs_pointer and self.platform.screens()[0].holds(point)) and self.by_tree(
-            partial(tree.press, target)
-        ):
+        is_safe = not (tree.can_freeze(target) or is_in_menu)  # In Qt an item's action leaves its menu open.
+        is_out_of_reach = not self.platform.screens()[0].holds(point)
+        if (is_safe or is_out_of_reach) and self.by_tree(partial(tree.press, target)):
             return
         resting = self.platform.pointer()
         self.click(point)
@@ -6537,15 +6612,9 @@ class Batch:
 
     def perform(self, step: Step) -> str:
         """Find one input's target, ask if it is sensitive, carry it out and log it. Return its status."""
-        if self.is_cornered() and self.session.gate.pause("Paused: the pointer is in a corner."):
-            raise RefusedError("DENIED: the user stopped the batch.")
-        if step.do != "wait" and (obstacle := self.platform.obstacle(self.observer.follow())):
-            raise ToolError(f"DENIED: {obstacle}")
-        snapshot, target = self.finder.aim(step)
-        conceal_password(self.session.log, step, [target or snapshot.focused()])
-        is_known = target and (target.name or target.value or target.is_field() or self.intent)
-        if step.do.endswith(("click", "drag")) and not is_known:
-            raise ToolError("DENIED: give a ref, target or x and y; and for a control with no name, an intent.")
+        snapshot, target = self.aim(step)
+        if not snapshot.window.popups:  # The person may have closed them.
+            self.memory.trail = []
         if target and is_needless(step, target):
             return ""
         if target and self.memory.trail and is_behind_menus(target, snapshot):
@@ -6561,6 +6630,19 @@ class Batch:
         if step.do != "wait":
             self.remember(logged, target)
         return status
+
+    def aim(self, step: Step) -> tuple[Snapshot, Element | None]:
+        """Find a step's target, and refuse the step if it may not be done at all."""
+        if self.is_cornered() and self.session.gate.pause("Paused: the pointer is in a corner."):
+            raise RefusedError("DENIED: the user stopped the batch.")
+        if step.do != "wait" and (obstacle := self.platform.obstacle(self.observer.follow())):
+            raise ToolError(f"DENIED: {obstacle}")
+        snapshot, target = self.finder.aim(step)
+        conceal_password(self.session.log, step, [target or snapshot.focused()])
+        is_known = target and (target.name or target.value or target.is_field() or self.intent)
+        if step.do.endswith(("click", "drag")) and not is_known:
+            raise ToolError("DENIED: give a ref, target or x and y; and for a control with no name, an intent.")
+        return snapshot, target
 
     def risks_of(self, step: Step, target: Element | None, snapshot: Snapshot) -> dict[str, str]:
         """Name a step's risks. What a long form would send is read from all of it."""
@@ -6708,6 +6790,7 @@ def for_replay(step: Step, target: Element | None, snapshot: Snapshot, photo: Ph
 MAP_LINES = 300
 LARGE_GROUP = 10  # A map that is too long lists the elements with this many children.
 GONE_LINES, GONE_WIDTH = 10, 100  # How much is shown of what a batch took away.
+FOUND_LINES = 50  # Of what `find` finds off screen.
 SMALLEST_TOOL_BAR = 3
 FURNITURE = ("scroll bar", "ruler", "separator")
 LESSON_WIDTH = 600
@@ -6717,32 +6800,34 @@ def says_nothing_new(element: Element, window: Window) -> bool:
     """Tell whether an element only holds others, under the window's title or under the name of one of them."""
     if element.role in FURNITURE or (element.role == "tool bar" and not element.children):
         return True
+    if element.role == "combo box":  # One that takes any text is told of by the field within it.
+        return any(map(Element.is_field, element.descendants()))
     if not element.children or element.value or element.is_pressable() or element.role in SETTABLE:
         return False
     names = (window.title, *(part.name for part in element.descendants()))
     return element.name in names
 
 
+def parts_said_by(control: Element, snapshot: Snapshot) -> list[Element]:
+    """List the parts of a control that its own line stands for."""
+    if control.is_field() and not control.handle:
+        return texts_within(control, snapshot.elements)
+    if not control.is_pressable() and control.role != "date editor":
+        return []
+    parts = control.descendants()
+    if control.role == "date editor":
+        return parts
+    labels = [part for part in parts if part.role == "label" and part.name in (control.name, control.value)]
+    arrows = [part for part in parts if control.role == "combo box" and part.role.endswith("button")]
+    return labels + arrows
+
+
 def said_by_controls(snapshot: Snapshot) -> set[Element]:
-    """Pick what the line of a control stands for: its label, its parts, and the text seen in it."""
-    fields = [element for element in snapshot.elements if element.role in (*SETTABLE, "check box", "radio button")]
-    names = {plain_name(element.name) for element in fields}
-    labels = [element for element in snapshot.elements if element.role in LABELS]
-    said = {label for label in labels if label.role != "text" and plain_name(label.name) in names}
-    for button in filter(Element.is_pressable, snapshot.elements):
-        said.update(part for part in button.descendants() if part.role == "label" and part.name == button.name)
-    for element in fields:
-        if element.role == "date editor":
-            said.update(element.descendants())
-        elif element.role == "combo box":
-            parts = element.descendants()
-            said.update(
-                part for part in parts if "button" in part.role or (part in labels and part.name == element.value)
-            )
-            said.update([element] if any(map(Element.is_field, parts)) else [])
-        elif not element.handle:
-            said.update(label for label in labels if element.box.holds(label.box.centre))
-    return said
+    """Pick what the lines of controls stand for: their parts, and the labels that they are named after."""
+    labelled = [element for element in snapshot.elements if element.role in (*SETTABLE, "check box", "radio button")]
+    names = {plain_name(element.name) for element in labelled}
+    labels = {part for part in snapshot.elements if part.role in ("label", "static") and plain_name(part.name) in names}
+    return labels | {part for control in snapshot.elements for part in parts_said_by(control, snapshot)}
 
 
 def tool_bars(snapshot: Snapshot) -> dict[Element, list[Element]]:
@@ -6897,7 +6982,10 @@ class Desktop:
         found = [element for element in hidden if text.casefold() in str(element).casefold()]
         self.memory.by_ref |= {element.ref: element for element in found}
         is_partial = whole.unseen or not whole.complete
-        return found, ["[Not all could be searched. Scroll, or name a step's target exactly.]"] if is_partial else []
+        notes = ["[Not all could be searched. Scroll, or name a step's target exactly.]"] if is_partial else []
+        if len(found) > FOUND_LINES:
+            notes.append(f"[{len(found) - FOUND_LINES:,} more are off screen. Find a longer text.]")
+        return found[:FOUND_LINES], notes
 
     def show(self, snapshot: Snapshot) -> list[str]:
         """Give the numbered picture of what was read by sight. The model's points refer to it from now on."""

@@ -65,7 +65,7 @@ class Scene:
             no_bus = {} if tier == "tree" else {"DBUS_SESSION_BUS_ADDRESS": f"unix:path={self.desktop.folder}/none"}
             env = self.presses.env | no_bus | {"DRAWN_AGENT": str(self.agent), "DRAWN_RECORD": str(self.drawn)}
             harness.AGENT = HERE / "drawn.py" if tier == "contours" else self.agent
-            self.client = self.desktop.serve("--yes", "--window", self.app.title, answer=True, env=env)
+            self.client = self.desktop.serve("--yes", "--window", self.app.title, answer=self.agree, env=env)
             for target in targets:
                 self.desktop.run("xdotool", "mousemove", *self.resting)
                 if self.cover:
@@ -74,9 +74,15 @@ class Scene:
                 name = target.name if tier == "tree" else target.text
                 yield target, self.by_number(target) if tier == "contours" else self.by_name(target, name)
 
+    def agree(self, question):
+        """The agent closes a menu before it asks, and opens it again afterwards. That press must pass too."""
+        self.presses.begin(self.passing)
+        return True
+
     def press(self, what, menu=None):
         """Have the agent click, and give the press that it ended with, if it came that far."""
-        self.presses.begin(passing=1 if menu else 0)
+        self.passing = 1 if menu else 0
+        self.presses.begin(self.passing)
         self.reply = self.client.act(self.app, click(f"{menu.name} > {what}" if menu else what), intent="try it")
         seen = self.presses.seen()
         return seen[-1] if seen and not (menu and len(seen) == 1 and self.reaches(seen[0], menu)) else None

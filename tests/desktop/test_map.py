@@ -79,6 +79,12 @@ def test_icons_are_not_read_as_ideographs_and_mnemonics_spoil_no_word(desktop):
     assert not re.search("[\u2e80-\u9fff]", seen) and '"File"' in seen and "Eile" not in seen, seen
 
 
+def test_signs_that_look_like_a_mnemonics_line_are_read(desktop):
+    app, client = desktop.served("tk", ["label:total = 12"], ["label:my_notes.txt"])
+    seen = client.look(app)
+    assert seen.refs("total = 12") and seen.refs("my_notes.txt"), seen
+
+
 def test_no_ref_is_written_over_a_check_box(desktop):
     app, client = desktop.served("gtk3", *([f"check:Option {n}"] for n in range(4)))
     picture = pixels(client.look(app, image=True).images[0]).astype(int)

@@ -45,6 +45,14 @@ def test_sending_a_long_form_names_the_fields_that_have_scrolled_away(desktop):
     app.expect(["click", "Submit"])
 
 
+def test_a_menu_that_the_user_has_closed_is_not_opened_again_after_a_question(desktop):
+    app, client = desktop.served("gtk3", ["label:"], ["button:Delete"], menu={"File": {"Open": None}}, answer=True)
+    assert client.act(app, click("File")).ok
+    desktop.run("xdotool", "key", "Escape")
+    assert (result := client.act(app, click("Delete"))).ok and not result.refs("Open"), result
+    app.expect(["click", "Delete"])
+
+
 def test_deleting_a_file_from_its_menu_is_one_question_that_names_it_and_may_be_answered_on_the_same_screen(desktop):
     terminal = desktop.form("gtk3", ["entry:Answer"])
     terminal.move(20, 40)
