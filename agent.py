@@ -5344,6 +5344,10 @@ class Snapshot:
 
         return [element for element in self.elements if not is_hidden(element)]
 
+    def has_pages(self) -> bool:
+        """Tell whether the window has a word processor's document, whose tree lacks the pages that do not show."""
+        return any(element.role == "document text" for element in self.elements)
+
     def sheet(self) -> Element | None:
         """Find the spreadsheet, if the window has one."""
         return next((element for element in self.elements if element.role == "sheet"), None)
@@ -6899,6 +6903,8 @@ def missing_lines(snapshot: Snapshot) -> list[str]:
         lines.append(
             "[Only cells that show and hold something are listed. find searches all. Any address is a target.]"
         )
+    if snapshot.has_pages():
+        lines.append("[Only the pages that show are listed. Scroll, or use the program's own search.]")
     if any(element.role == "document web" and not element.children for element in snapshot.elements):
         lines.append("[The page has given no content yet. Look again.]")
     return lines
@@ -6981,8 +6987,8 @@ class Desktop:
         hidden = [part for part in whole.elements if "off screen" in part.states and part.handle not in shown]
         found = [element for element in hidden if text.casefold() in str(element).casefold()]
         self.memory.by_ref |= {element.ref: element for element in found}
-        is_partial = whole.unseen or not whole.complete
-        notes = ["[Not all could be searched. Scroll, or name a step's target exactly.]"] if is_partial else []
+        is_partial = whole.unseen or whole.has_pages() or not whole.complete
+        notes = ["[Not all that is off screen could be searched. Scroll to see it.]"] if is_partial else []
         if len(found) > FOUND_LINES:
             notes.append(f"[{len(found) - FOUND_LINES:,} more are off screen. Find a longer text.]")
         return found[:FOUND_LINES], notes

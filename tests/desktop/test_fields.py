@@ -86,7 +86,7 @@ def test_writers_map_is_short_and_whole_and_its_search_is_filled_opened_and_clos
         app = scene.start("writer", "letter.odt")
         client = desktop.serve("--yes", "--window", app.title, answer=False)
         seen = until(lambda: (map := client.look(app)).refs('heading "Offer"') and map, 60)
-        assert len(seen.encode()) < 2700 and seen.refs("Dear Smith,")
+        assert len(seen.encode()) < 2700 and seen.refs("Dear Smith,") and "Only the pages that show" in seen
         filled = client.act(app, click("Find and Replace"), type_in("Find:", "Smith"), type_in("Replace:", "Jones"))
         assert filled.refs("entry", "Replace", '= "Jones"'), filled
         closed = client.act("", click("Close"))
