@@ -74,7 +74,6 @@ import signal
 import stat
 import struct
 import subprocess
-import textwrap
 import threading
 import time
 import unicodedata
@@ -185,6 +184,15 @@ def new_id() -> str:
 def compact_json(value: object) -> str:
     """Write JSON on one line, in the fewest tokens."""
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def leaves(value: object) -> Iterator[str]:
+    """Give each plain value within some JSON, as text."""
+    if isinstance(value, (dict, list)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    elif value is not None:
+        yield value if isinstance(value, str) else compact_json(value)
 
 
 # ── Options ──
@@ -443,11 +451,24 @@ def visible(text: str) -> str:
     return INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def columns_of(text: str) -> Iterator[int]:
+    """Give the column at which each character of a line ends."""
+    return accumulate(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in text)
+
+
+def broken_up(line: str, columns: int) -> Iterator[str]:
+    """Break a line into parts that fit a terminal, at spaces where it has any."""
+    while (fitting := bisect(list(columns_of(line[:columns])), columns - 1)) < len(line):
+        space = line.rfind(" ", 3, fitting + 1)
+        yield line[: space if space > 0 else fitting]
+        line = "  " + line[space + 1 if space > 0 else fitting :]
+    yield line
+
+
 def cut_to(text: str, columns: int) -> str:
     """Put text on one line of a terminal, and end it with an ellipsis if it is too wide."""
     line = visible(text[: columns + 1].replace("\n", " ").expandtabs(4))
-    widths = accumulate(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in line)
-    fitting = bisect(list(widths), columns - 1)
+    fitting = bisect(list(columns_of(line)), columns - 1)
     return line if fitting >= len(line) else f"{line[: max(0, fitting - 1)]}…"
 
 
@@ -500,8 +521,9 @@ class Console:
 
     def wrapped(self, text: str) -> str:
         """Break our own words at spaces, to fit the terminal."""
-        wrapper = textwrap.TextWrapper(self.columns - 1, subsequent_indent="  ", break_on_hyphens=False)
-        return "\n".join(map(wrapper.fill, text.split("\n"))) if self.live else text
+        if not self.live:
+            return text
+        return "\n".join(part for line in text.split("\n") for part in broken_up(line, max(10, self.columns)))
 
     def say(self, text: str, style: str = "") -> None:
         """Print a message of our own."""
@@ -659,7 +681,7 @@ def fitted(text: str, room: int, advice: str = "Ask for less at a time", width: 
     """Clip a text until it takes at most `room` tokens."""
     while True:
         kept = clip(text, width, advice)
-        if width < NOTICE_ROOM or len(kept) <= room or tokens_in(kept) <= room:
+        if width < NOTICE_ROOM or tokens_in(kept) <= room:
             return kept
         width = min(width, len(text)) * 7 // 8
 
@@ -887,6 +909,7 @@ class NoticeEvent(Event):
     """The loop told the model something."""
 
     text: str
+    advice: str = ""  # What only the model needs to read.
 
 
 @dataclass
@@ -1219,7 +1242,8 @@ class Gate:
     def approve(self, action: Action) -> Revision | None:
         """Return None if the action may run, or the revision that was asked for. Raise if it is refused."""
         if action.kind != "observation":  # That is shown afterwards, with what it found.
-            console.show(f"> {action.title}", "title")
+            show = console.say if action.preview else console.show  # With no preview, every character counts.
+            show(f"> {action.title}", "title")
             console.show(action.preview, "diff")
         approver = self.standing_approval(action)
         if not approver:
@@ -1367,11 +1391,12 @@ def show_result(call: Call, action: Action | None, result: Result) -> None:
         console.show(cut_to(f"> {result.headline or action.title}", console.columns), "title")
     elif not action and result.stopped != "refused":
         console.show(cut_to(f"> {call.name}", console.columns), "title")
+    show = console.say if result.status is None else console.show  # A command's own lines stay as they are.
     if not result.ok:
-        console.show(clip(result.text, SHOWN_WIDTH, "--review shows more").rstrip(), "error")
+        show(clip(result.text, SHOWN_WIDTH, "--review shows more").rstrip(), "error")
     elif action and action.kind != "observation":
-        console.show(clip(result.headline or result.text, SHOWN_WIDTH, "--review shows more").rstrip(), "quiet")
-    console.show(result.broken, "error")
+        show(clip(result.headline or result.text, SHOWN_WIDTH, "--review shows more").rstrip(), "quiet")
+    console.say(result.broken, "error")
 
 
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
@@ -7891,6 +7916,11 @@ FAULTS = {  # What can make a reply neither calls nor an answer, and what the mo
 }
 
 
+def words_of(error: object) -> str:
+    """Give a server's error as plain words, however it is nested."""
+    return "; ".join(dict.fromkeys(filter(None, leaves(error))))
+
+
 class Reply:
     """A model's answer, put together from the pieces of a stream."""
 
@@ -7904,7 +7934,7 @@ class Reply:
     def add(self, chunk: Json) -> str:
         """Take in one chunk, and return its text."""
         if chunk.get("error"):
-            raise ConnectionError(compact_json(chunk["error"]))
+            raise ConnectionError(words_of(chunk["error"]))
         choice = (chunk.get("choices") or [{}])[0]
         delta = choice.get("delta") or {}
         self.usage = chunk.get("usage") or self.usage
@@ -8243,8 +8273,8 @@ class Passage:
         """Add a message of text."""
         message = {"role": role, "content": content, **more}
         self.has_reasoning |= "reasoning_content" in message
-        if role == "assistant" and self.has_reasoning:
-            message.setdefault("reasoning_content", "")
+        if role == "assistant" and self.has_reasoning and not message.keys() & REASONING_FIELDS:
+            message["reasoning_content"] = ""
         self.tokens += tokens_in(compact_json(message))
         self.add(message)
 
@@ -8326,8 +8356,10 @@ def files_in(events: Iterable[Event]) -> list[str]:
 
 def users_words(event: Event) -> str:
     """Give what an event says to the model in the user's role, if anything."""
-    if isinstance(event, (UserEvent, NoticeEvent)):
+    if isinstance(event, UserEvent):
         return event.text
+    if isinstance(event, NoticeEvent):
+        return f"{event.text}\n{event.advice}".rstrip("\n")
     if isinstance(event, UndoEvent):
         return f"[The user has undone your changes. These files are as they were before: {', '.join(event.files)}]"
     if isinstance(event, PrereadEvent) and event.ok:
@@ -8335,6 +8367,10 @@ def users_words(event: Event) -> str:
             return f"[Files here: {event.text}]"
         return f"[{event.arguments['path']} now holds:]\n{event.text}"
     return ""
+
+
+class TooLong(Halt):
+    """Even after compaction, a request does not fit the context."""
 
 
 class Transcript:
@@ -8483,17 +8519,19 @@ class Transcript:
                 return
         raise self.overflow()
 
-    def overflow(self) -> Halt:
+    def overflow(self) -> TooLong:
         """Explain why not even the task fits."""
         costs: Counter[str] = Counter()
         for offered in self.session.tools.values():
             costs[offered.server] += tokens_in(compact_json(offered.spec))
         del costs[""]
         if costs.total() < self.budget // 2:
-            return Halt(f"The task does not fit a context of {self.model.context}. Shorten it, or see AGENT_CONTEXT.")
+            return TooLong(
+                f"The task does not fit a context of {self.model.context}. Shorten it, or see AGENT_CONTEXT."
+            )
         [(server, cost)] = costs.most_common(1)
         names = [name.partition("__")[2] for name, offered in self.session.tools.items() if offered.server == server]
-        return Halt(
+        return TooLong(
             f"The {len(names)} tools of the MCP server {server} take about {cost:,} tokens, of a context of "
             f'{self.model.context:,}. Choose among them with "tools": [...] in its entry, or see AGENT_CONTEXT. '
             f"They are: {', '.join(names)}."
@@ -8514,7 +8552,7 @@ def next_reply(transcript: Transcript, fault: str) -> Json:
             return model.ask(request)
         except (openai.APIError, httpx2.HTTPError, ConnectionError, ValueError, RecursionError) as error:
             status = getattr(error, "status_code", 0)
-            complaint = f"{status or ''} {getattr(error, 'body', None) or error}".strip()
+            complaint = f"{status or ''} {words_of(getattr(error, 'body', None) or str(error))}".strip()
             was_retried = isinstance(error, openai.APIError)  # By the SDK.
         quirk, figures = quirk_in(f"{complaint}, twice" if complaint in breaks else complaint)
         if quirk == "unread":
@@ -8670,7 +8708,7 @@ class Agent:
         if reply.is_answer():
             return text
         if self.fault:
-            self.log.write(NoticeEvent(f"{FAULTS[self.fault]} {REPLY_FORMS if self.fault != 'overthought' else ''}"))
+            self.log.write(NoticeEvent(FAULTS[self.fault], "" if self.fault == "overthought" else REPLY_FORMS))
         self.turns.append(self.run_calls(calls))
         return ""
 
@@ -8739,8 +8777,11 @@ def runs_here() -> Iterator[Log]:
     for path in sorted(HOME.glob("runs/*.jsonl"), key=os.path.getmtime, reverse=True):
         with path.open(encoding="utf-8", errors="replace") as file:
             is_here = f'"folder": {folder}' in file.readline(10_000)
-        if is_here:
-            yield Log(path)
+        try:
+            if is_here:
+                yield Log(path)
+        except Stop as damage:
+            console.say(f"{damage.reason} It is left out.", "error")
 
 
 def worked_at(log: Log) -> float:
@@ -9098,12 +9139,17 @@ class Conversation:
         try:
             self.turn(task, in_conversation=True)
         except (Halt, KeyboardInterrupt) as error:
+            if isinstance(error, TooLong) and not any(
+                isinstance(event, ReplyEvent) for event in self.log.events[start:]
+            ):
+                self.forget(self.log.events[start:])  # Or no later turn would fit either.
             console.say(f"{as_stop(error).reason} Say what to do next.", "error")
             self.show_standing(start)
 
     def show_diff(self) -> None:
         """Show what the run has changed."""
-        console.show(whole_diff(self.log) or "Nothing has changed.", "diff")
+        for row in (whole_diff(self.log) or "Nothing has changed.").split("\n"):
+            (console.say if row.startswith("@") else console.show)(row, row[:1])
 
     def undo_turn(self) -> None:
         """Take back the last turn: its changes to files, and all that was said in it."""
@@ -9112,7 +9158,10 @@ class Conversation:
         if not tasks:
             console.say("There is no turn to undo.")
             return
-        turn = events[tasks[-1] :]
+        self.forget(events[tasks[-1] :])
+
+    def forget(self, turn: list[Event]) -> None:
+        """Undo a turn's changes, and take it out of the conversation."""
         undo(self.log, turn, since=next(index for index, event in enumerate(self.log.events) if event is turn[0]))
         console.show(cut_to(f"Took back: {users_words(turn[0])}", console.columns))
         self.transcript = Transcript(self.session, self.transcript.model, self.place.watch)
@@ -9171,15 +9220,6 @@ def substituted(value: Any, swaps: dict[str, str]) -> Any:
     if type(value) in (int, float) and str(value) in swaps:
         return conformed(swaps[str(value)], {"type": "number"})
     return value
-
-
-def leaves(value: object) -> Iterator[str]:
-    """Give each plain value within some JSON, as text."""
-    if isinstance(value, (dict, list)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from leaves(item)
-    elif value is not None:
-        yield value if isinstance(value, str) else compact_json(value)
 
 
 def step_value(step: Step) -> str:
