@@ -534,7 +534,8 @@ class Console:
         if self.live and not self.mid_line:
             lines = [cut_to(line, self.columns) for line in [*above, text]]
             print(self.eraser + "\n".join(lines), end="\r", file=sys.stderr, flush=True)
-            self.eraser = f"\x1b[{len(above)}A\x1b[J" if above else " " * (self.columns - 1) + "\r"
+            blank = f"\x1b[{len(above)}A\x1b[J" if above else " " * (self.columns - 1)
+            self.eraser = f"\r{blank}\r"  # The echo of a Ctrl-C may have moved the cursor.
 
     def wait(
         self,
@@ -668,7 +669,12 @@ def clip(text: str, width: int, advice: str = "Ask for less at a time") -> str:
     """Keep the start and end of a long text, and name the next move. This is the one truncation policy."""
     if len(text) <= width:
         return text
-    return f"{text[: width // 2]}\n[... cut. {advice} ...]\n{text[-width // 2 :]}"
+    head, tail = text[: width // 2], text[-width // 2 :]
+    if "\n" in head[len(head) // 2 :]:  # Cut between lines, unless that loses much.
+        head = head.rpartition("\n")[0]
+    if "\n" in tail[: len(tail) // 2]:
+        tail = tail.partition("\n")[2]
+    return f"{head}\n[... cut. {advice} ...]\n{tail}"
 
 
 def tokens_in(text: str) -> int:
@@ -1205,12 +1211,11 @@ class TerminalPerson:
             answers["a always"] = f"for the rest of this run, allow {clip(action.scope, 200, 'As above')}"
         answers |= {f"{name[0]} {name}": REVISION_HELP[name] for name in action.revisions}
         answers["q quit"] = "end the run"
-        choices = f"Allow? [{', '.join(answers)}, ? help]"
-        if len(choices) > console.columns // 2:
+        subject = f"{action.title}. " if action.preview else ""  # After a preview the title may have scrolled away.
+        question = f"{subject}Allow? [{', '.join(answers)}, ? help]"
+        if len(question) >= console.columns:
             keys = [answer if answer == "type y" else answer.split()[0] for answer in answers]
-            choices = f"Allow? [{'/'.join(keys)}/?]"
-        # After a preview the title may have scrolled away.
-        question = f"{action.title}. {choices}" if action.preview else choices
+            question = f"{subject}Allow? [{'/'.join(keys)}/?]"
         while (answer := console.ask(question, about=f"> {action.title}\n{action.preview}".strip())) == "?":
             lines = [f"{answer}: {meaning}" for answer, meaning in answers.items()]
             with console.facing_person():
@@ -8965,6 +8970,15 @@ def summarised(log: Log) -> Iterator[Log]:
     close_run(log, as_stop(None))
 
 
+def summary_line(label: str, items: list[str], most: int = 20) -> str:
+    """List some items after their label: on its line if they fit there, and else each on its own."""
+    distinct = [cut_to(item, 200) for item in dict.fromkeys(items)]
+    shown = distinct if len(distinct) <= most else [*distinct[:most], "..."]
+    heading = f"  {label} ({len(items)}):"
+    line = f"{heading} {'; '.join(shown)}"
+    return line if len(line) < console.columns else "\n    ".join([heading, *shown])
+
+
 def close_run(log: Log, end: Stop) -> None:
     """Show and log the summary, and make room in the state folder."""
     summary, tokens = summary_of(log), tokens_used(log)
@@ -8972,9 +8986,7 @@ def close_run(log: Log, end: Stop) -> None:
     console.say(f"Run {log.start.id}{spent}", "title")
     for label, items in summary.items():
         if items and label != "doubts":  # Those were shown beside the answer.
-            shown = [cut_to(item, 200) for item in list(dict.fromkeys(items))[:20]]
-            more = "; ..." if len(set(items)) > len(shown) else ""
-            console.say(f"  {label} ({len(items)}): {'; '.join(shown)}{more}")
+            console.say(summary_line(label, items))
     log.write(EndEvent(end.reason or "done", end.status, summary | {"tokens": tokens}, clip(whole_diff(log), MEGABYTE)))
     for folder, room in KEPT.items():
         prune(folder, room, spared=log.start.id)
@@ -8998,7 +9010,7 @@ def undo(log: Log, events: list[Event], since: int | None = None) -> bool:
     for path, changes in changes_by_file(events).items():
         name = display_name(path, os.getcwd())
         try:
-            console.say(f"{undo_file(log, path, changes)} {name}")
+            console.say(undo_file(log, path, changes))
             restored.append(name)
         except (ToolError, OSError) as error:
             console.say(f"not restored: {name}: {error}", "error")
@@ -9012,6 +9024,7 @@ def undo(log: Log, events: list[Event], since: int | None = None) -> bool:
 
 def undo_file(log: Log, path: Path, changes: list[ChangeEvent]) -> str:
     """Step a file back through our changes, latest first, and say what became of it. Versions are digests."""
+    name = display_name(path, os.getcwd())
     content = content_of(path)
     current = version = digest(content)
     for change in reversed(changes):
@@ -9023,12 +9036,12 @@ def undo_file(log: Log, path: Path, changes: list[ChangeEvent]) -> str:
     if version != first:
         raise ToolError(f"someone else has changed it; it was {HOME / 'undo' / first if first else 'new'}")
     if version:
-        return "restored"
+        return f"restored {name}"
     made = {Path(folder) for change in log.of(ChangeEvent) for folder in change.folders}
     with suppress(OSError):  # It holds something else by now.
         for folder in takewhile(made.__contains__, path.parents):
             folder.rmdir()
-    return f"removed (kept as {HOME / 'undo' / current})" if current else "removed"
+    return f"removed {name}, and kept it as {HOME / 'undo' / current}" if current else f"removed {name}"
 
 
 def undo_run(path: Path) -> None:
@@ -9482,7 +9495,7 @@ def review_page(log: Log) -> str:
     first_task = next(iter(log.of(UserEvent)), None)
     for event in log.events:
         if isinstance(event, Outcome):
-            heading = f"Call {next(numbers)}" if isinstance(event, ResultEvent) else "By itself"
+            heading = f"Call {next(numbers)}" if isinstance(event, ResultEvent) else "Automatic"
             parts.append(call_card(heading, event, leading))
             leading = []
         elif event is not first_task:
