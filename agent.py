@@ -238,9 +238,14 @@ class Config:
 
 def some_text(text: str) -> str:
     """Refuse an empty value, which is most often a variable that was not set."""
-    if not text.strip():
+    if not text:
         raise ArgumentTypeError("it must not be empty")
     return text
+
+
+def some_words(text: str) -> str:
+    """Refuse a value of spaces alone as well, which would match nearly every title."""
+    return text if text.strip() else some_text("")
 
 
 def option_parser() -> ArgumentParser:
@@ -257,7 +262,7 @@ def option_parser() -> ArgumentParser:
     value("--mcp-config", metavar="FILE", help="start the MCP servers in this file, without asking")
 
     repeatable = partial(value, metavar="TEXT", action="append", default=[])
-    repeatable("--window", help="grant windows whose title or program matches; repeatable")
+    repeatable("--window", type=some_words, help="grant windows whose title or program matches; repeatable")
     repeatable("--allow", help="approve the control of this name, or commands that start so; repeatable")
     repeatable("--set", nargs=2, metavar=("OLD", "NEW"), type=str, help="with --replay, use NEW for OLD; repeatable")
 
@@ -1808,6 +1813,9 @@ def replacements(old: bytes, new: bytes, text: bytes, *, everywhere: bool) -> li
         raise not_found(old, text)
     if not everywhere and (second := pattern.search(text, matches[0].start() + 1)):  # It may overlap the first.
         raise not_unique(text, sorted({second.start(), *(match.start() for match in matches[:10])}))
+    neighbours = b"".join(text[max(0, match.start() - 1) : match.end() + 1] for match in matches)
+    if everywhere and old.isdigit() and len(re.findall(rb"\d", neighbours)) > len(old) * len(matches):
+        raise not_unique(text, [match.start() for match in matches[:10]])  # All of the 3s are not those in 30.
     if len(matches) == MOST_REPLACEMENTS:
         raise ToolError(f"`old` occurs {MOST_REPLACEMENTS} times or more, which is too many for one edit. Use shell.")
     return [Edit(*match.span(), with_endings(new, old, match[0], ending_at(text, match.end()))) for match in matches]

@@ -9,9 +9,8 @@ def test_an_empty_value_is_a_usage_error(deskhand, flag):
     assert done.returncode == 2 and flag in done.stderr.splitlines()[-1] and deskhand.server.seen == []
 
 
-@pytest.mark.parametrize("flag", ["--window", "--allow"])
-def test_so_is_a_value_of_spaces_alone(deskhand, flag):
-    assert deskhand.run(flag, " ", "task").returncode == 2
+def test_so_is_a_window_of_spaces_alone_which_would_match_nearly_all(deskhand):
+    assert deskhand.run("--window", " ", "task").returncode == 2
 
 
 @pytest.mark.parametrize(
