@@ -3154,9 +3154,14 @@ def hosts_a_terminal(window: Window) -> bool:
             has_one = bool({child.terminal() for child in children} - {None, owner.terminal()})
     except psutil.NoSuchProcess:
         has_one = False
-    except psutil.AccessDenied:
+    except (psutil.AccessDenied, OSError):
         has_one = True
     return has_one or bool(TERMINALS.search(window.program))
+
+
+def has_control_keys(text: str) -> bool:
+    """Tell whether a text must be pasted, since as a key its newline could send a form, and its tab leave a field."""
+    return any(unicodedata.category(character) == "Cc" for character in text)
 
 
 def paste_text(text: str, afterwards: ExitStack, platform: Platform, *, holds_more: bool) -> None:
@@ -3164,8 +3169,9 @@ def paste_text(text: str, afterwards: ExitStack, platform: Platform, *, holds_mo
     import pyperclip
 
     if holds_more:
-        raise ToolError("the text would have to be pasted, but the clipboard holds something that would be lost.")
-    afterwards.callback(pyperclip.copy, pyperclip.paste())
+        lost = "the text would have to be pasted, but the clipboard holds something that would be lost."
+        raise ToolError(f"{lost} Type a line at a time, or ask the user to copy some plain text.")
+    afterwards.callback(pyperclip.copy, pyperclip.paste() or "")  # On macOS, an empty one gives None.
     pyperclip.copy(text)
     platform.key("ctrl+v")
 
@@ -3697,13 +3703,17 @@ class Atspi:
         """List the windows of all but some processes by their trees, giving a frozen one little time."""
         import asyncio
 
+        def is_window(top: Basics) -> bool:
+            is_gtk4s = top.role == "window" and top.name  # With no name, it is a menu.
+            return bool(top.extents.area and (is_gtk4s or top.role in ("frame", "dialog", "alert")))
+
         async def frames(pid: int, application: Handle) -> list[Window]:
             program = str(await self.bus.get(application, "Accessible.Name") or "?").lower()
             tops = {handle: await self.bus.basics(handle, Quirks()) for handle in await self.bus.children(application)}
             return [
                 Window(int(digest(repr(handle).encode())[:7], 16), pid, program, top.name, top.extents, is_native=True)
                 for handle, top in tops.items()
-                if top.role in ("frame", "dialog", "alert") and top.extents.area and not DESKTOPS_OWN.match(program)
+                if is_window(top) and not DESKTOPS_OWN.match(program)
             ]
 
         async def everything() -> list[Window]:
@@ -3941,7 +3951,7 @@ class X11:
     def obstacle(self, window: Window) -> str:
         """Refuse a native Wayland window, at which X would take the input and do nothing with it."""
         if window.is_native:
-            return "a native Wayland window takes no input. Start its program through shell, which uses XWayland."
+            return "a native Wayland window takes no input and gives no picture. Start its program through shell."
         return ""
 
     def checks(self) -> dict[str, Callable[[], str]]:
@@ -4087,13 +4097,18 @@ class Wayland(X11):
         """Ask a window for its own pixels, since the screen is black to X. A native one stays black."""
         import numpy
         from Xlib import X
+        from Xlib.error import XError
 
         width, height = window.box[2:]
+        black = numpy.zeros((height, width, 3), "uint8")
         if window.is_native:
-            return numpy.zeros((height, width, 3), "uint8")
+            return black
         drawable = self.display.create_resource_object("window", window.id)
-        corner = drawable.translate_coords(self.root, window.box.x, window.box.y)
-        image = drawable.get_image(corner.x, corner.y, width, height, X.ZPixmap, 0xFFFFFFFF)
+        try:
+            corner = drawable.translate_coords(self.root, window.box.x, window.box.y)
+            image = drawable.get_image(corner.x, corner.y, width, height, X.ZPixmap, 0xFFFFFFFF)
+        except XError:  # It has just closed, or moved.
+            return black
         data = image.data if isinstance(image.data, bytes) else image.data.encode()  # Xlib decodes what it can.
         return numpy.frombuffer(data, "uint8").reshape(height, width, 4)[..., :3]
 
@@ -4121,9 +4136,20 @@ XA11Y_ROLES = {
     "web_area": "document web",
     "toolbar": "tool bar",
     "window": "frame",
+    "group": "panel",
 }
+XA11Y_FRAMES = ("window", "dialog", "alert")
 XA11Y_STATES = ("expanded", "focused", "selected")
-XA11Y_KINDS = ("atspi_role", "ax_subrole", "class_name")  # Where each system's own word for a password field is.
+XA11Y_KINDS = ("atspi_role", "ax_role", "ax_subrole", "class_name")  # Where each system's own word for a role is.
+XA11Y_UNSURE = ("PlatformError", "TimeoutError")  # Qt reports these even after some actions that worked.
+UIA_TITLE_BAR = 50037
+WORKER_START_SECONDS = 30
+
+
+class Finished(NamedTuple):
+    """The worker's last reply to a request."""
+
+    fault: str = ""  # The error's class, and then its words.
 
 
 class Xa11yWorker:
@@ -4132,91 +4158,156 @@ class Xa11yWorker:
     def __init__(self, pipe: "Connection") -> None:
         self.pipe = pipe
         self.nodes: dict[str, xa11y.Element] = {}  # By handle, which is a node's path from its window.
+        self.menu_bars: dict[int | None, xa11y.Element] = {}  # On macOS, by process.
 
     def serve(self) -> None:
-        """Do what is asked until the pipe closes. Each request ends with a bool: whether it went well."""
-        import xa11y
-
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        with suppress(EOFError):
+        """Do what is asked until the pipe closes."""
+        with suppress(EOFError, OSError):
             while True:
                 method, *arguments = self.pipe.recv()
                 try:
-                    (self.read if method == "read" else self.act)(*arguments)
-                except xa11y.XA11yError as error:  # Qt reports an error even after some actions that worked.
-                    self.pipe.send(isinstance(error, (xa11y.PlatformError, xa11y.TimeoutError)))
-                except KeyError:
-                    self.pipe.send(False)  # noqa: FBT003
+                    getattr(self, method)(*arguments)
+                except Exception as error:
+                    self.pipe.send(Finished(f"{type(error).__name__}: {error}"))
                 else:
-                    self.pipe.send(True)  # noqa: FBT003
+                    self.pipe.send(Finished())
+
+    def load(self) -> None:
+        """Import xa11y, which is not to count against a read's time."""
+        import_module("xa11y")
+
+    def check(self) -> None:
+        """Ask the system's service for anything at all."""
+        import xa11y
+
+        xa11y.App.list()
 
     def act(self, handle: str, action: str, *arguments: object) -> None:
         """Do one of xa11y's actions."""
         getattr(self.nodes[handle], action)(*arguments)
 
-    def read(self, window: Window, unopened: set[str]) -> None:
-        """Send each element that shows, after its parent's handle, a level at a time."""
+    def read(self, window: Window, unopened: set[str], whole: bool) -> None:  # noqa: FBT001
+        """For each element, send its handle and then its children. Lists come last, since one may never end."""
+        import xa11y
+
+        queue: deque[tuple[Element, Box | None]] = deque()  # Each with the pane that scrolls it, if any.
+        lists = queue.copy()
+        for element in self.send(f"{window.id}", self.tops(window), None, unopened):
+            queue.append((element, None))
+        while queue or lists:
+            parent, pane = (queue or lists).popleft()
+            if parent.role in SCROLLING or (parent.role in LISTS and not pane):
+                pane = parent.box
+            elif parent.is_pressable():  # Its menu may hang outside the pane.
+                pane = None
+            self.pipe.send(parent.handle)
+            with suppress(xa11y.XA11yError):  # It has just gone.
+                for child in self.send(parent.handle, self.nodes[parent.handle].children(), pane, unopened):
+                    if not child.unseen and (whole or "off screen" not in child.states):
+                        (lists if child.role in LISTS else queue).append((child, pane))
+
+    def send(self, path: str, nodes: list["xa11y.Element"], pane: Box | None, unopened: set[str]) -> list[Element]:
+        """Send and return those of some siblings that show, or that their pane could scroll into view."""
+        elements = []
+        for index, node in enumerate(nodes):
+            if is_left_out(node) or not (node.visible or pane):
+                continue
+            element = xa11y_element(node, f"{path}/{index}")
+            if pane and not (node.visible and pane.overlaps(element.box)):
+                element.states.append("off screen")
+            element.unseen = int(element.handle in unopened)
+            self.nodes[element.handle] = node
+            elements.append(element)
+        self.pipe.send(elements)
+        return elements
+
+    def tops(self, window: Window) -> list["xa11y.Element"]:
+        """Find a window's node, and the menus of its program, which belong to no window."""
         import xa11y
 
         tops = cast("list[xa11y.Element]", xa11y.App.by_pid(window.pid, timeout=0).children())
-        frames = [top for top in tops if top.bounds and top.role in ("window", "dialog", "alert")]
-        if not frames:
-            return
-        frame = min(frames, key=lambda top: (top.name != window.title, abs(box_of(top).x - window.box.x)))
-        menus = [top for top in tops if top.role in ("menu", "menu_bar")]  # On macOS they belong to no window.
-        place = partial(physical_box, frame=box_of(frame), window=window.box)
-        queue = deque(("", f"{window.id}/{index}", top) for index, top in enumerate([frame, *menus]))
-        while queue:
-            parent, handle, node = queue.popleft()
-            if not node.visible or (node.bounds and not box_of(node).area and node.role.startswith("menu")):
-                continue
-            self.nodes[handle] = node
-            element = xa11y_element(node, handle, place(box_of(node)))
-            element.unseen = int(handle in unopened)
-            self.pipe.send((parent, element))
-            children = [] if element.unseen else node.children()
-            queue += [(handle, f"{handle}/{index}", child) for index, child in enumerate(children)]
+        frame = frame_among(tops, window)
+        if not frame:
+            return []
+        if sys.platform == "darwin" and window.focused and window.pid not in self.menu_bars:
+            with suppress(xa11y.XA11yError):  # xa11y reaches only the bar that shows, and slowly.
+                bar = xa11y.ShellSurface.by_kind("menu_bar", timeout=0)
+                self.menu_bars[bar.pid] = bar.as_element()
+        menus = [top for top in tops if top.role == "menu"]
+        if window.pid in self.menu_bars:
+            menus = self.menu_bars[window.pid].children()[1:] + menus  # The first, the Apple menu, is the system's.
+        return [frame, *menus]
+
+
+def frame_among(nodes: list["xa11y.Element"], window: Window) -> "xa11y.Element | None":
+    """Find the node that has a window's title or place. A dialog or a sheet is within the node of its owner."""
+
+    def fits(node: "xa11y.Element") -> bool:
+        box = box_of(node)
+        return node.name == window.title or box.around(window.box).area < 1.3 * min(box.area, window.box.area)
+
+    def misfit(node: "xa11y.Element") -> tuple[bool, int]:
+        return node.name != window.title, sum(abs(ours - theirs) for ours, theirs in zip(window.box, box_of(node)))
+
+    frames = [node for node in nodes if node.role in XA11Y_FRAMES]
+    if fitting := list(filter(fits, frames)):
+        return min(fitting, key=misfit)
+    return frame_among([child for frame in frames for child in frame.children()], window) if frames else None
 
 
 def box_of(node: "xa11y.Element") -> Box:
-    """Give a node's place as xa11y has it."""
+    """Give a node's place. It is in the screen's own units: pixels on Windows, and points on macOS."""
     bounds = node.bounds
     return Box(bounds.x, bounds.y, bounds.width, bounds.height) if bounds else Box(0, 0, 0, 0)
 
 
-def physical_box(box: Box, frame: Box, window: Box) -> Box:
-    """Turn logical pixels into the screen's, by a window whose place is known in both. Scales go in quarters."""
-    scale = round(4 * window.width / max(1, frame.width)) / 4
-    if scale <= 1:
-        return box
-    (x, y), (frame_x, frame_y) = window.centre, frame.centre
-    sides = x + (box.x - frame_x) * scale, y + (box.y - frame_y) * scale, box.width * scale, box.height * scale
-    return Box(*map(round, sides))
+def is_left_out(node: "xa11y.Element") -> bool:
+    """Know what the system draws round a program's own controls, and a closed menu, which says that it shows."""
+    is_closed = node.role in ("menu", "menu_item") and box_of(node).height <= 1
+    return is_closed or node.role == "scroll_bar" or node.raw.get("control_type_id") == UIA_TITLE_BAR
 
 
-def xa11y_element(node: "xa11y.Element", handle: str, box: Box) -> Element:
-    """Put a node in our own terms. A password's value stays in this process."""
+def xa11y_role(node: "xa11y.Element") -> str:
+    """Name a node's role, going by the system's own word where xa11y's says too little."""
     role = XA11Y_ROLES.get(node.role, node.role.replace("_", " "))
+    kind = " ".join(str(node.raw.get(key, "")) for key in XA11Y_KINDS).lower()
+    if role == "entry" and (re.search("password|secure", kind) or ("edit" in kind and is_win32_password(node))):
+        return "password"
+    if role == "document web" and re.search(r"\b(rich)?edit", kind):  # As Notepad's text is.
+        return "entry"
+    return "scroll pane" if re.search("axscrollarea|scroll pane", kind) else role
+
+
+def is_win32_password(node: "xa11y.Element") -> bool:
+    """Ask a classic edit control whether it hides its text, since xa11y does not ask UI Automation."""
+    prefix, _, handle = (node.stable_id or "").partition(":")
+    return prefix == "hwnd" and bool(win32_library("user32").GetWindowLongW(int(handle, 16), GWL_STYLE) & ES_PASSWORD)
+
+
+def xa11y_element(node: "xa11y.Element", handle: str) -> Element:
+    """Put a node in our own terms. A password's value stays in this process."""
+    role = xa11y_role(node)
     states = [state for state in XA11Y_STATES if getattr(node, state)]
     states += ["checked"] if node.checked == "on" else []
     states += [] if node.enabled else ["disabled"]
-    element = Element(role, (node.name or "").strip(), box, handle, states, is_number=node.role == "spin_button")
-    if role == "entry" and re.search("(?i)password|secure", " ".join(str(node.raw.get(key)) for key in XA11Y_KINDS)):
-        element.role = "password"
-    elif role in SETTABLE or role.endswith("cell"):
-        element.value = (node.value or "")[:LONGEST_VALUE]
-    elif not element.name:
-        element.name = (node.description if element.is_pressable() else node.value) or ""
+    name = (node.name or "").strip()
+    element = Element(role, name, box_of(node), handle, states, is_number=node.role == "spin_button")
+    text = "" if role == "password" else re.sub(r"\r\n?", "\n", node.value or "")[:LONGEST_VALUE]
+    if role in SETTABLE or role == "table cell":
+        element.value = "" if role == "table cell" and text == name else text
+    elif not name:
+        element.name = (node.description or "") if element.is_pressable() else text
     return element
 
 
 def serve_xa11y(pipe: "Connection") -> None:
     """Be the worker process."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     Xa11yWorker(pipe).serve()
 
 
 class Xa11y:
-    """The `Tree` of Windows and macOS. Where xa11y is not to be had, no window has a tree."""
+    """The `Tree` of Windows and macOS. Where xa11y is missing or broken, no window has a tree."""
 
     advice = "Chromium and Electron show theirs when started with --force-renderer-accessibility."
 
@@ -4227,83 +4318,103 @@ class Xa11y:
         self.pipe: Connection | None = None
         self.worker = ExitStack()
         self.unopened: set[str] = set()  # The tables whose rows took too long to list.
-
-    def request(self, *message: object) -> Iterator[Any]:
-        """Give the worker's replies up to its last. After READ_SECONDS, kill it and raise TimeoutError."""
-        pipe = self.pipe = self.pipe or self.start()
-        pipe.send(message)
-        deadline = time.monotonic() + READ_SECONDS
-        reply = None
-        while not isinstance(reply, bool):
-            try:
-                if time.monotonic() > deadline or not pipe.poll(deadline - time.monotonic()):
-                    raise EOFError
-                reply = pipe.recv()
-            except EOFError:
-                self.worker.close()
-                self.pipe = None
-                raise TimeoutError from None
-            yield reply
+        at_exit.callback(self.worker.close)
 
     def start(self) -> "Connection":
-        """Start a worker, and wait until it answers."""
+        """Start a worker."""
         import multiprocessing
 
         context = multiprocessing.get_context("spawn")
         ours, theirs = cast(Any, context.Pipe())  # Windows has a class of its own for these.
         process = context.Process(target=serve_xa11y, args=[theirs], daemon=True)
-        os.environ["PYTHONSAFEPATH"] = "1"  # Or it would import from the working folder, which may have anything.
-        try:
+        with closing(theirs), ExitStack() as afterwards:
+            if not os.getenv("PYTHONSAFEPATH"):  # Or it would import from the working folder, which may have anything.
+                os.environ["PYTHONSAFEPATH"] = "1"
+                afterwards.callback(os.environ.pop, "PYTHONSAFEPATH")
             process.start()
-        finally:
-            del os.environ["PYTHONSAFEPATH"]
-        theirs.close()
+        self.worker.callback(ours.close)
         self.worker.callback(process.kill)
-        at_exit.callback(process.kill)
-        ours.send(["act", "", ""])
-        ours.recv()
         return cast("Connection", ours)
 
+    def request(
+        self, *message: object, seconds: float = READ_SECONDS, take: Callable[[Any], None] | None = None
+    ) -> str:
+        """Hand the worker's replies to `take`, and give its fault if it had one. When time is up, kill it and raise."""
+        if not self.pipe:
+            self.pipe = self.start()
+            if fault := self.request("load", seconds=WORKER_START_SECONDS):
+                return fault
+        deadline = time.monotonic() + seconds
+        try:
+            self.pipe.send(message)
+            while (left := deadline - time.monotonic()) > 0 and self.pipe.poll(left):
+                reply = self.pipe.recv()
+                if isinstance(reply, Finished):
+                    return reply.fault
+                if take:
+                    take(reply)
+        except (EOFError, OSError):
+            self.stop()
+            return "PlatformError: xa11y has crashed"
+        self.stop()
+        raise TimeoutError("xa11y does not answer")
+
+    def stop(self) -> None:
+        """Kill the worker. The next request starts another."""
+        self.worker.close()
+        self.pipe = None
+
     def read(self, window: Window, root: Element, *, whole: bool) -> bool:
-        """Fill `root` with what shows. xa11y has no cheap way to what is scrolled away, so `whole` adds nothing."""
+        """Fill `root`. A tree with no words in it, like that of Tk, would only hinder sight, and is dropped."""
         if not self.is_installed:
             return True
-        elements = {"": root}
-        element = root
+        elements: dict[str, Element] = {}
+        parent = root
+
+        def take(reply: str | list[Element]) -> None:
+            nonlocal parent
+            if isinstance(reply, str):
+                parent = elements[reply]
+            else:
+                parent.children = reply
+                elements.update((child.handle, child) for child in reply)
+
+        seconds = 3 * READ_SECONDS if whole else READ_SECONDS
         try:
-            for reply in self.request("read", window, self.unopened):
-                if not isinstance(reply, bool):
-                    parent, element = reply
-                    elements[parent].children.append(element)
-                    elements[element.handle] = element
+            self.request("read", window, self.unopened, whole, seconds=seconds, take=take)
         except TimeoutError:
-            if element.role in LISTS:
-                self.unopened.add(element.handle)
+            if parent.role in LISTS and not parent.children:
+                self.unopened.add(parent.handle)
             return False
+        content = [element for top in root.children for element in top.descendants() if "menu" not in element.role]
+        if not any(element.name or element.value or element.is_field() for element in content):
+            root.children = []
         return True
 
     def act(self, element: Element, action: str, *arguments: object) -> bool:
         """Have the worker act. An action that opens a modal dialog may never return."""
         try:
-            return all(self.request("act", element.handle, action, *arguments))
+            fault = self.request("act", element.handle, action, *arguments)
         except TimeoutError:
             return True
+        return not fault or fault.startswith(XA11Y_UNSURE)
 
     def check(self) -> str:
         """See that xa11y answers."""
         if not self.is_installed:
             return "xa11y has no build for this machine, so windows are read by sight"
-        import xa11y
-
-        return f"xa11y, with {len(xa11y.App.list())} programs"
+        if fault := self.request("check", seconds=WORKER_START_SECONDS):
+            fix = "Mend the system's accessibility service, or reinstall xa11y. Until then windows are read by sight."
+            raise ToolError(f"{fault}. {fix}")
+        return "xa11y"
 
     def switch_on(self, window: Window) -> bool:
         """Do nothing, since these systems have no such switch."""
         return False
 
     def can_freeze(self, element: Element) -> bool:
-        """Tell whether to click for real. On Windows, an action that opens a modal dialog blocks until that closes."""
-        return WINDOWS
+        """Tell whether to click for real. An action blocks while its menu is open, and on Windows its dialog."""
+        return WINDOWS or "menu" in element.role
 
     def press(self, element: Element) -> bool:
         """Press a control."""
@@ -4353,30 +4464,23 @@ WIN32_SIGNATURES = {  # Of each function that takes or gives a handle: its resul
         "CloseDesktop": "ip",
         "OpenClipboard": "ip",
     },
-    "kernel32": {"OpenProcess": "puiu", "CloseHandle": "ip"},
+    "kernel32": {"OpenProcess": "puiu", "CloseHandle": "ip", "QueryFullProcessImageNameW": "ipupp"},
     "advapi32": {"OpenProcessToken": "ipup", "GetTokenInformation": "ipipup"},
     "dwmapi": {"DwmGetWindowAttribute": "ipupu"},
 }
-GW_OWNER, GA_ROOT, GWL_STYLE, SW_RESTORE = 4, 2, -16, 9
-WS_POPUP, WS_CAPTION = 0x80000000, 0x00C00000
+GW_OWNER, GA_ROOT, GWL_STYLE, GWL_EXSTYLE, SW_RESTORE = 4, 2, -16, -20, 9
+WS_POPUP, WS_CAPTION, ES_PASSWORD = 0x80000000, 0x00C00000, 0x20
+WS_EX_CLICK_THROUGH = 0x80000 | 0x20  # WS_EX_LAYERED with WS_EX_TRANSPARENT.
 DWMWA_EXTENDED_FRAME_BOUNDS, DWMWA_CLOAKED = 9, 14
 PROCESS_QUERY_LIMITED_INFORMATION, TOKEN_QUERY, TOKEN_INTEGRITY_LEVEL, DESKTOP_SWITCHDESKTOP = 0x1000, 8, 25, 0x100
 INPUT_KEYBOARD, KEYEVENTF_EXTENDEDKEY, KEYEVENTF_KEYUP, KEYEVENTF_UNICODE = 1, 1, 2, 4
+MAPVK_VK_TO_VSC, NO_KEY = 0, 0xFFFF
 WHEEL_DELTA = 120
+WIN32_TEXT = 1024  # Characters that are read of a title or a path.
 WIN32_TEXT_FORMATS = {1, 7, 13, 16}  # CF_TEXT, CF_OEMTEXT, CF_UNICODETEXT and CF_LOCALE.
 WIN32_SHELL = ("Progman", "WorkerW", "Shell_TrayWnd", "Shell_SecondaryTrayWnd", "tooltips_class32", "SysShadow")
 # pyautogui sends these as the number pad's, where Num Lock cancels a Shift. By their virtual-key codes:
-WIN32_EXTENDED = {
-    "pageup": 33,
-    "pagedown": 34,
-    "end": 35,
-    "home": 36,
-    "left": 37,
-    "up": 38,
-    "right": 39,
-    "down": 40,
-    "delete": 46,
-}
+WIN32_EXTENDED = dict(zip(["pageup", "pagedown", "end", "home", "left", "up", "right", "down"], count(33)), delete=46)
 
 
 def prepare_windows() -> None:
@@ -4394,6 +4498,7 @@ def prepare_windows() -> None:
             kernel32.SetConsoleMode(handle, mode.value | virtual_terminal)
 
 
+@cache
 def win32_library(name: str) -> Any:
     """Load a system library, with its functions' types declared."""
     import ctypes
@@ -4431,7 +4536,7 @@ class Win32:
 
     def text_of(self, function: Callable[..., int], handle: int) -> str:
         """Call a function that writes a window's title or class."""
-        buffer = self.ctypes.create_unicode_buffer(512)
+        buffer = self.ctypes.create_unicode_buffer(WIN32_TEXT)
         function(handle, buffer, len(buffer))
         return str(buffer.value)
 
@@ -4441,21 +4546,43 @@ class Win32:
         self.user32.GetWindowThreadProcessId(handle, self.ctypes.byref(pid))
         return int(pid.value)
 
+    @contextmanager
+    def process(self, pid: int) -> Iterator[int | None]:
+        """Open a process to ask about it. One that is closed to us gives None, with which every question fails."""
+        handle = self.kernel32.OpenProcess(PROCESS_QUERY_LIMITED_INFORMATION, 0, pid)
+        try:
+            yield handle
+        finally:
+            if handle:
+                self.kernel32.CloseHandle(handle)
+
+    def program_of(self, pid: int) -> str:
+        """Name a process by its file."""
+        path, size = self.ctypes.create_unicode_buffer(WIN32_TEXT), self.ctypes.c_uint(WIN32_TEXT)
+        with self.process(pid) as process:
+            self.kernel32.QueryFullProcessImageNameW(process, 0, path, self.ctypes.byref(size))
+        return str(path.value).rpartition("\\")[2].lower().removesuffix(".exe") or "?"
+
     def showing(self) -> list[int]:
-        """List the top-level windows that show, front to back, but for the shell's own and other desktops'."""
+        """List the top-level windows that show, front to back."""
         ctypes = self.ctypes
         handles: list[int] = []
 
         def take(handle: int, _context: int) -> bool:
-            cloaked = ctypes.c_uint()
-            self.dwmapi.DwmGetWindowAttribute(handle, DWMWA_CLOAKED, ctypes.byref(cloaked), ctypes.sizeof(cloaked))
-            is_shells = self.text_of(self.user32.GetClassNameW, handle) in WIN32_SHELL
-            if self.user32.IsWindowVisible(handle) and not cloaked.value and not is_shells:
-                handles.append(handle)
+            handles.append(handle)
             return True
 
         self.user32.EnumWindows(ctypes.WINFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(take), None)
-        return handles
+        return [handle for handle in handles if self.user32.IsWindowVisible(handle) and not self.is_scenery(handle)]
+
+    def is_scenery(self, handle: int) -> bool:
+        """Know the shell's own windows, other desktops', and clear overlays, which would seem to cover everything."""
+        cloaked = self.ctypes.c_uint()
+        self.dwmapi.DwmGetWindowAttribute(
+            handle, DWMWA_CLOAKED, self.ctypes.byref(cloaked), self.ctypes.sizeof(cloaked)
+        )
+        is_overlay = self.user32.GetWindowLongW(handle, GWL_EXSTYLE) & WS_EX_CLICK_THROUGH == WS_EX_CLICK_THROUGH
+        return bool(cloaked.value or is_overlay) or self.text_of(self.user32.GetClassNameW, handle) in WIN32_SHELL
 
     def is_popup(self, handle: int) -> bool:
         """Know a menu or a drop-down list by its having no caption, and by its not being what has the focus."""
@@ -4466,22 +4593,16 @@ class Win32:
 
     def describe(self, handle: int) -> Window:
         """Ask about one window. Its box leaves out the invisible border, where the window manager can tell that."""
-        import psutil
-
         sides = (self.ctypes.c_int * 4)()
         if self.dwmapi.DwmGetWindowAttribute(handle, DWMWA_EXTENDED_FRAME_BOUNDS, sides, self.ctypes.sizeof(sides)):
             self.user32.GetWindowRect(handle, sides)
         left, top, right, bottom = sides
         pid = self.pid_of(handle)
         owner = self.user32.GetWindow(handle, GW_OWNER) or 0
-        try:
-            program = Path(psutil.Process(pid).name()).stem.lower()
-        except psutil.Error:
-            program = "?"
         return Window(
             id=handle,
             pid=pid,
-            program=program,
+            program=self.program_of(pid),
             title=self.text_of(self.user32.GetWindowTextW, handle),
             box=Box(left, top, right - left, bottom - top),
             focused=handle == self.user32.GetForegroundWindow(),
@@ -4518,16 +4639,13 @@ class Win32:
         """Give a process's integrity level. One that we may not even ask about is above ours."""
         ctypes = self.ctypes
         token, size, label = ctypes.c_void_p(), ctypes.c_uint(), ctypes.create_string_buffer(128)
-        with ExitStack() as handles:
-            process = self.kernel32.OpenProcess(PROCESS_QUERY_LIMITED_INFORMATION, 0, pid)
-            handles.callback(self.kernel32.CloseHandle, process)
-            if not process or not self.advapi32.OpenProcessToken(process, TOKEN_QUERY, ctypes.byref(token)):
+        with self.process(pid) as process:
+            if not self.advapi32.OpenProcessToken(process, TOKEN_QUERY, ctypes.byref(token)):
                 return math.inf
-            handles.callback(self.kernel32.CloseHandle, token)
-            if not self.advapi32.GetTokenInformation(
-                token, TOKEN_INTEGRITY_LEVEL, label, len(label), ctypes.byref(size)
-            ):
-                return math.inf
+        is_told = self.advapi32.GetTokenInformation(token, TOKEN_INTEGRITY_LEVEL, label, len(label), ctypes.byref(size))
+        self.kernel32.CloseHandle(token)
+        if not is_told:
+            return math.inf
         (sid,) = struct.unpack_from("P", label)  # The label points to a SID, whose one sub-authority follows 8 bytes.
         return float(ctypes.c_uint.from_address(sid + 8).value)
 
@@ -4537,7 +4655,7 @@ class Win32:
         if desktop:
             self.user32.CloseDesktop(desktop)
         front = self.user32.GetForegroundWindow()
-        return not desktop or bool(front and self.describe(front).program == "lockapp")
+        return not desktop or bool(front and self.program_of(self.pid_of(front)) == "lockapp")
 
     def obstacle(self, window: Window) -> str:
         """Refuse where Windows would drop the input without a word."""
@@ -4552,7 +4670,7 @@ class Win32:
 
         def check_input() -> str:
             if self.is_locked():
-                raise ToolError("this session has no input desktop. Unlock it, or run from an interactive one.")
+                raise ToolError("this session has no input desktop. Unlock it, or give --no-desktop.")
             return "pyautogui"
 
         check_size = partial(self.camera.check_size, tuple(self.gui.size()))
@@ -4588,9 +4706,10 @@ class Win32:
         self.gui.click(clicks=times, interval=0.04, button="primary" if button == "left" else "secondary")
 
     def scroll(self, point: Point, notches: int) -> None:
-        """Turn the wheel, which counts upwards."""
+        """Turn the wheel, which counts upwards. Some programs take any one event for one notch."""
         self.move(point)
-        self.gui.scroll(-notches * WHEEL_DELTA)
+        for _ in range(abs(notches)):
+            self.gui.scroll(-WHEEL_DELTA if notches > 0 else WHEEL_DELTA)
 
     def drag(self, path: list[Point]) -> None:
         """Move along a path with the left button held."""
@@ -4602,16 +4721,19 @@ class Win32:
         self.gui.mouseUp()
 
     def key(self, chord: str) -> None:
-        """Press keys together."""
+        """Press keys together. Letters and digits go by their codes, since pyautogui finds none on a Russian layout."""
         *held, last = keys_of(chord)
+        code = ord(last.upper()) if re.fullmatch("[a-z0-9]", last) else WIN32_EXTENDED.get(last)
+        is_off_layout = len(last) == 1 and self.user32.VkKeyScanW(ord(last)) & NO_KEY == NO_KEY
+        if not code and (is_off_layout or not self.gui.isValidKey(last)):
+            raise ToolError(f"this keyboard has no key {last!r}. Use type.")
         with self.gui.hold(["win" if key == "super" else key for key in held]):
-            if last in WIN32_EXTENDED:
-                flags = KEYEVENTF_EXTENDEDKEY, KEYEVENTF_EXTENDEDKEY | KEYEVENTF_KEYUP
-                self.send([key_event(WIN32_EXTENDED[last], 0, flag) for flag in flags])
-            elif self.gui.isValidKey(last):
-                self.gui.press(last)
+            if code:
+                scan = self.user32.MapVirtualKeyW(code, MAPVK_VK_TO_VSC)
+                extended = KEYEVENTF_EXTENDEDKEY if last in WIN32_EXTENDED else 0
+                self.send([key_event(code, scan, extended | up) for up in (0, KEYEVENTF_KEYUP)])
             else:
-                raise ToolError(f"this keyboard has no key {last!r}. Use type.")
+                self.gui.press(last)
 
     def send(self, events: list[bytes]) -> None:
         """Send keyboard events."""
@@ -4620,22 +4742,22 @@ class Win32:
 
     def write(self, text: str, afterwards: ExitStack) -> None:
         """Type any script, past any layout or input method, as one press and release for each UTF-16 unit."""
-        for piece in re.split(r"(\r?\n|\t)", text):
-            if piece.endswith(("\n", "\t")):
-                self.key("tab" if piece == "\t" else "enter")
-                continue
-            units = memoryview(piece.encode("utf-16-le")).cast("H")
-            self.send([key_event(0, unit, KEYEVENTF_UNICODE | up) for unit in units for up in (0, KEYEVENTF_KEYUP)])
+        if has_control_keys(text):
+            self.paste(text, afterwards)
+            return
+        units = memoryview(text.encode("utf-16-le")).cast("H")
+        self.send([key_event(0, unit, KEYEVENTF_UNICODE | up) for unit in units for up in (0, KEYEVENTF_KEYUP)])
 
     def paste(self, text: str, afterwards: ExitStack) -> None:
         """Paste text, if the clipboard holds no more than plain text."""
         formats = [0]
-        is_open = self.user32.OpenClipboard(None)
+        is_open = poll(lambda: self.user32.OpenClipboard(None), 0.5)  # Whatever watches it may have it open.
         while is_open and (following := self.user32.EnumClipboardFormats(formats[-1])):
             formats.append(following)
         if is_open:
             self.user32.CloseClipboard()
-        paste_text(text, afterwards, self, holds_more=not is_open or not WIN32_TEXT_FORMATS.issuperset(formats[1:]))
+        is_plain = is_open and WIN32_TEXT_FORMATS.issuperset(formats[1:])
+        paste_text(re.sub(r"\r?\n", "\r\n", text), afterwards, self, holds_more=not is_plain)
 
 
 # ── macOS ──
@@ -4645,13 +4767,22 @@ MAC_KEYS = {  # Virtual key codes, from Carbon's Events.h. These are the same on
     **{"home": 115, "end": 119, "pageup": 116, "pagedown": 121, "left": 123, "right": 124, "down": 125, "up": 126},
     **{f"f{n}": code for n, code in enumerate([122, 120, 99, 118, 96, 97, 98, 100, 101, 109, 103, 111], 1)},
 }
-MAC_US_LAYOUT = (
-    "asdfhgzxcv§bqweryt123465=97-80]ou[ip\rlj'k;\\,/nm.\t `"  # By key code. Other scripts' shortcuts use it.
-)
-MAC_NORMAL, MAC_MODAL, MAC_MENU = 0, 8, 101  # Window levels.
+# By key code. The shortcuts of layouts for other scripts use it too.
+MAC_US_LAYOUT = "asdfhgzxcv§bqweryt123465=97-80]ou[ip\rlj'k;\\,/nm.\t `"
+MAC_NORMAL, MAC_FLOATING, MAC_MODAL, MAC_MENU = 0, 3, 8, 101  # Window levels.
+MAC_BADGE_HEIGHT = 40  # A window that is lower is only a badge or a status bubble on another.
 MAC_TEXT_TYPES = {"public.utf8-plain-text", "NSStringPboardType"}
 MAC_EVENT_CHARACTERS = 10  # An event keeps 20 UTF-16 units, and a character may take two.
 MAC_PERMISSION = "Allow your terminal under System Settings > Privacy & Security > {}, and then restart it."
+
+
+def with_owner(window: Window, behind: list[Window]) -> Window:
+    """Give an alert, or a window with no title, to the one that it lies on. If it is centred there, it is a sheet."""
+    owner = next((other for other in behind if other.pid == window.pid and other.box.overlaps(window.box)), None)
+    if not owner or (window.title and not window.modal):
+        return window
+    is_sheet = abs(window.box.centre[0] - owner.box.centre[0]) <= 1
+    return replace(window, owner=owner.id, modal=window.modal or is_sheet)
 
 
 class MacOs:
@@ -4660,7 +4791,8 @@ class MacOs:
     shortcuts = Shortcuts(
         select_all=("ctrl+a",),
         select_line=("ctrl+right", "ctrl+shift+left"),
-        risky=r".*\+(enter|delete)|.*(ctrl|super).*\+([wq]|backspace|space|tab|escape)",
+        # Command-D is "Don't Save", and with Shift it sends mail.
+        risky=r".*\+(enter|delete)|.*(ctrl|super).*\+([wqd]|backspace|space|tab|escape)",
     )
 
     def __init__(self) -> None:
@@ -4687,9 +4819,13 @@ class MacOs:
 
     def checks(self) -> dict[str, Callable[[], str]]:
         """Give the checks for --doctor."""
+
+        def check_picture() -> str:
+            return f"{self.check_capture()}: {self.camera.check()}"
+
         size = self.quartz.CGDisplayBounds(self.quartz.CGMainDisplayID()).size
         check_size = partial(self.camera.check_size, (round(size.width), round(size.height)))
-        return {"capture": self.check_capture, "input": self.check_input, "screen size": check_size}
+        return {"capture": check_picture, "input": self.check_input, "screen size": check_size}
 
     def on_screen(self, *levels: int) -> list[Window]:
         """List what shows at some window levels, front to back."""
@@ -4719,18 +4855,18 @@ class MacOs:
         return 0 if error else int(pid)
 
     def windows(self) -> list[Window]:
-        """List the windows. A sheet or an alert belongs to the window of its program that is behind it."""
+        """List the windows. A floating panel covers others, but is never taken to have the focus."""
         self.check_capture()
         self.check_input()
-        found = self.on_screen(MAC_NORMAL, MAC_MODAL)
+        found = self.on_screen(MAC_NORMAL, MAC_FLOATING, MAC_MODAL)
+        found = [window for window in found if window.box.height >= MAC_BADGE_HEIGHT]
+        floating = {window.id for window in self.on_screen(MAC_FLOATING)}
         active = self.pid_of(self.attribute(self.ax.AXUIElementCreateSystemWide(), "AXFocusedApplication"))
-        front = next((window for window in found if window.pid == active or not active), None)
-        windows = []
-        for index, window in enumerate(found):
-            behind = [other.id for other in found[index + 1 :] if other.pid == window.pid]
-            owner = behind[0] if behind and (window.modal or not window.title) else 0
-            windows.append(replace(window, focused=window is front, owner=owner))
-        return windows
+        front = next((window for window in found if window.id not in floating and active in (window.pid, 0)), None)
+        return [
+            with_owner(replace(window, focused=window is front), behind=found[index + 1 :])
+            for index, window in enumerate(found)
+        ]
 
     def popups(self, window: Window) -> list[Window]:
         """List a program's open menus, back to front."""
@@ -4766,9 +4902,9 @@ class MacOs:
         """Tell whose window a click at this point would reach."""
         error, element = self.ax.AXUIElementCopyElementAtPosition(self.ax.AXUIElementCreateSystemWide(), *point, None)
         if not error:
-            return self.pid_of(element)
-        under = (window.pid for window in self.on_screen(MAC_NORMAL, MAC_MODAL, MAC_MENU) if window.box.holds(point))
-        return next(under, 0)  # A program with no tree does not answer.
+            return self.pid_of(self.attribute(element, "AXWindow") or element)  # A page may have its own process.
+        windows = self.on_screen(MAC_NORMAL, MAC_FLOATING, MAC_MODAL, MAC_MENU)  # A program with no tree is silent.
+        return next((window.pid for window in windows if window.box.holds(point)), 0)
 
     def pointer(self) -> Point:
         """Tell where the pointer is."""
@@ -4784,9 +4920,8 @@ class MacOs:
     def mouse(self, kind: str, point: Point, button: str = "Left", clicks: int = 0) -> None:
         """Send one mouse event, of a kind such as LeftMouseDown."""
         quartz = self.quartz
-        event = quartz.CGEventCreateMouseEvent(
-            None, getattr(quartz, f"kCGEvent{kind}"), point, getattr(quartz, f"kCGMouseButton{button}")
-        )
+        kind_code, button_code = getattr(quartz, f"kCGEvent{kind}"), getattr(quartz, f"kCGMouseButton{button}")
+        event = quartz.CGEventCreateMouseEvent(None, kind_code, point, button_code)
         quartz.CGEventSetIntegerValueField(event, quartz.kCGMouseEventClickState, clicks)
         self.post(event)
 
@@ -4828,20 +4963,21 @@ class MacOs:
         return layout.index(key)
 
     def key(self, chord: str) -> None:
-        """Press keys together."""
+        """Press keys together. The release has no modifiers, or the system would take them to be still held."""
         *held, last = keys_of(chord)
         masks = {"ctrl": "Command", "super": "Command", "alt": "Alternate", "shift": "Shift"}
         flags = sum({getattr(self.quartz, f"kCGEventFlagMask{masks[key]}") for key in held})
         code = self.key_code(last)
         for is_down in (True, False):
-            self.post(self.quartz.CGEventCreateKeyboardEvent(None, code, is_down), flags)
+            self.post(self.quartz.CGEventCreateKeyboardEvent(None, code, is_down), flags if is_down else 0)
 
     def write(self, text: str, afterwards: ExitStack) -> None:
         """Type any script, a few characters to an event. Their length is counted in UTF-16 units."""
-        for piece in re.findall(rf"\r?\n|\t|[^\r\n\t]{{1,{MAC_EVENT_CHARACTERS}}}", text):
-            if piece.endswith(("\n", "\t")):
-                self.key("tab" if piece == "\t" else "enter")
-                continue
+        if has_control_keys(text):
+            self.paste(text, afterwards)
+            return
+        for start in range(0, len(text), MAC_EVENT_CHARACTERS):
+            piece = text[start : start + MAC_EVENT_CHARACTERS]
             for is_down in (True, False):
                 event = self.quartz.CGEventCreateKeyboardEvent(None, 0, is_down)
                 self.quartz.CGEventKeyboardSetUnicodeString(event, len(piece.encode("utf-16-le")) // 2, piece)
@@ -5180,6 +5316,17 @@ def without_underline(pixels: "Pixels", ink: "Pixels", place: Box) -> "Pixels":
     return word
 
 
+@uninterrupted()
+def ocr_engine() -> Callable[..., Any]:
+    """Load rapidocr, and have it read a blank, since only then does it load what is most likely to be broken."""
+    import numpy
+    from rapidocr import RapidOCR
+
+    engine = RapidOCR(params=OCR_SETTINGS)
+    engine(numpy.zeros((48, 48, 3), "uint8"), use_det=False, use_cls=False, use_rec=True)
+    return engine
+
+
 class Ocr:
     """Reads text from pixels. What it has read once it knows by its digest, since most of a window stays the same."""
 
@@ -5189,22 +5336,27 @@ class Ocr:
         self.words: dict[str, tuple[str, float]] = {}
 
     @cached_property
-    def engine(self) -> Callable[..., Any]:
-        """rapidocr, which is installed at its first use."""
+    def engine(self) -> Callable[..., Any] | None:
+        """rapidocr, which is installed at its first use. Without it there are still pictures and outlines."""
 
         def confirm(question: str) -> None:
             self.gate.approve(Action("install OCR, about 120 MB", preview=question))
 
-        provide(OCR_PACKAGES, confirm, is_extra=True)
-        with uninterrupted():
-            from rapidocr import RapidOCR
-
-            return RapidOCR(params=OCR_SETTINGS)
+        try:
+            provide(OCR_PACKAGES, confirm, is_extra=True)
+            return ocr_engine()
+        except (Exception, Stop) as error:
+            if isinstance(error, Stop) and error.status != BAD_USAGE:
+                raise
+            console.say(f"Going on without OCR, so only a model that sees can read pictures: {error}", "error")
+            return None
 
     def find_lines(self, pixels: "Pixels") -> list[Box]:
         """Find where a picture has text."""
         import cv2
 
+        if not self.engine:
+            return []
         key = digest(pixels.tobytes())
         if key not in self.lines:
             scale = min(1, math.sqrt(LARGEST_SEARCHED / pixels[..., 0].size))
@@ -5216,6 +5368,8 @@ class Ocr:
 
     def read(self, pixels: "Pixels") -> tuple[str, float]:
         """Read one line, and say how sure that is."""
+        if not self.engine:
+            return "", 0
         key = digest(pixels.tobytes())
         if key not in self.words:
             found = self.engine(pixels.copy(), use_det=False, use_cls=False, use_rec=True)
@@ -5410,6 +5564,8 @@ class Snapshot:
         """Find where only sight can tell what shows: a window with no tree, or a large view that is empty in it."""
         if not self.elements:
             return self.window.box
+        if self.window.is_native:  # Wayland gives no picture of it.
+            return None
         panes = [element for element in self.elements if element.role.endswith(("scroll pane", "directory pane"))]
         views = [view for pane in panes for view in pane.children if view.role in ("panel", "drawing area")]
         empty = (view.box for view in views if not view.children)
@@ -5587,6 +5743,8 @@ class Observer:
 
     def uncovered_photo(self) -> Photo:
         """Photograph the window, after raising it if it is covered."""
+        if self.window.is_native:
+            raise ToolError(f"NOT_FOUND: only its tree can be read, since {self.platform.obstacle(self.window)}")
         if self.window.covers:
             self.focus()
         return self.photo()
@@ -6636,7 +6794,7 @@ class Typist:
         else:
             self.hand.keys(*self.hand.platform.shortcuts.select_line, "backspace")  # In Tk, a paste replaces nothing.
             self.hand.write(text, self.afterwards)
-        is_legible = any(map(str.isalnum, text)) and not PASSWORD.search(self.target.name)
+        is_legible = self.observer.ocr.engine and any(map(str.isalnum, text)) and not PASSWORD.search(self.target.name)
         poll(lambda: not is_legible or reads_as(self.seen(), text), 4)
         self.settle()
         held = self.seen() if is_legible else ""
@@ -7579,6 +7737,16 @@ def start_mcp_servers(session: Session) -> list[futures.Future[list[Tool]]]:
 # ── The server ──
 
 
+def private_stdin() -> IO[bytes]:
+    """Take standard input for ourselves. On Windows, numpy's import and a new Python hang while a thread reads it."""
+    private = os.dup(sys.stdin.fileno())
+    empty, its_source = os.pipe()
+    os.dup2(empty, sys.stdin.fileno())
+    os.close(empty)
+    os.close(its_source)
+    return open(private, "rb")
+
+
 class McpHost:
     """The program that runs us as its server. It is also the `Person` whom the gate asks."""
 
@@ -7588,7 +7756,7 @@ class McpHost:
         self.session.offer(desktop.tools())
         self.can_ask = False
         handlers: dict[str, Handler] = {"initialize": self.greet, "tools/list": self.list, "tools/call": self.call}
-        self.peer = Peer(sys.stdin.buffer, sys.stdout.buffer, handlers)
+        self.peer = Peer(private_stdin(), sys.stdout.buffer, handlers)
 
     def serve(self) -> None:
         """Answer until the host's input ends."""
@@ -9620,6 +9788,9 @@ def take_note(log: Log) -> None:
 # ── Doctor ──
 
 DESKTOP_CHECKS = ("capture", "input", "screen size", "accessibility", "OCR")
+DESKTOP_FIX = "Run this from within a desktop session, or give --no-desktop."
+SERVER_FIX = "See the model server's own log."
+OCR_FIX = "Reinstall rapidocr and onnxruntime. On Windows, that needs Microsoft's Visual C++ runtime."
 
 
 class Doctor:
@@ -9629,12 +9800,13 @@ class Doctor:
         self.config = config
         self.failures = 0
 
-    def report(self, label: str, check: Callable[[], str]) -> bool:
-        """Print one check's line, and tell whether it passed."""
+    def report(self, label: str, check: Callable[[], str], fix: str = "") -> bool:
+        """Print one check's line, and tell whether it passed. `fix` is for a library's error, which names none."""
         try:
             mark, found = "ok  ", check()
         except (Exception, Stop) as error:
-            mark, found = "FAIL", " ".join(str(error).split())
+            words = str(error) if isinstance(error, (ToolError, Stop)) else f"{error!r}. {fix}"
+            mark, found = "FAIL", " ".join(words.split())
             self.failures += 1
         console.end_line()
         print(console.wrapped(visible(f"{mark} {label}: {found}")), flush=True)
@@ -9647,8 +9819,10 @@ class Doctor:
 
     def run(self) -> None:
         """Check everything, and end with status 1 if anything has failed."""
+        sys.dont_write_bytecode = True
         self.report("Python", lambda: f"{sys.version.split()[0]} at {sys.executable}")
-        if self.has_packages("packages", inline_requirements()):
+        if self.has_packages("packages", inline_requirements(), os.getenv("UV")):
+            self.report("packages", lambda: "installed")
             self.check_model()
             self.check_mcp()
             self.check_desktop()
@@ -9657,14 +9831,18 @@ class Doctor:
         if self.failures:
             raise Stop(f"Failed checks: {self.failures}.")
 
-    def has_packages(self, label: str, requirements: list[str]) -> bool:
-        """Make packages importable if they are installed. If not, see that they could be."""
+    def has_packages(self, label: str, requirements: list[str], uv: str | None) -> bool:
+        """Make packages importable if they are installed. If not, report whether they could be."""
         missing = [requirement for requirement in requirements if is_missing(requirement)]
         if not missing or private_folder(missing).exists():
             provide(requirements, confirm=print)
-            return self.report(label, lambda: "installed")
-        names = ", ".join(map(package_name, missing))
-        self.report(label, lambda: f"the first use installs {names} with {' '.join(installer(shutil.which('uv'))[:3])}")
+            return True
+
+        def installable() -> str:
+            installer(uv)
+            return f"the first use installs {', '.join(map(package_name, missing))}"
+
+        self.report(label, installable)
         return False
 
     def check_model(self) -> None:
@@ -9684,8 +9862,8 @@ class Doctor:
 
         if not self.report("backend", reach) or not found:
             self.note(["model", "context"], "needs a backend")
-        elif self.report("model", partial(self.model, found[0])):
-            self.report("context", partial(self.context, found[0]))
+        elif self.report("model", partial(self.model, found[0]), SERVER_FIX):
+            self.report("context", partial(self.context, found[0]), SERVER_FIX)
         else:
             self.note(["context"], "needs a model")
 
@@ -9725,7 +9903,7 @@ class Doctor:
 
         self.report("MCP", read)
         for name, entry in entries.items():
-            self.report(f"MCP {name}", partial(self.mcp_server, name, entry))
+            self.report(f"MCP {name}", partial(self.mcp_server, name, entry), "Fix its entry, or disable it.")
 
     def mcp_server(self, name: str, entry: Json) -> str:
         """Check one MCP server."""
@@ -9749,13 +9927,19 @@ class Doctor:
             self.note(["display", *DESKTOP_CHECKS], "none is in use, so the desktop tools are left out")
             return
         platform = cache(open_platform)
-        if not self.report("display", lambda: f"{len(platform().windows())} windows"):
+        if not self.report("display", lambda: f"monitors: {len(platform().screens()[1:])}", DESKTOP_FIX):
             self.note(DESKTOP_CHECKS, "needs a display")
             return
         for label, check in platform().checks().items():
-            self.report(label, check)
-        self.report("accessibility", platform().tree.check)
-        self.has_packages("OCR", OCR_PACKAGES)
+            self.report(label, check, DESKTOP_FIX)
+        self.report("accessibility", platform().tree.check, DESKTOP_FIX)
+        if self.has_packages("OCR", OCR_PACKAGES, os.getenv("UV") or shutil.which("uv")):
+            self.report("OCR", self.ocr, OCR_FIX)
+
+    def ocr(self) -> str:
+        """See that OCR loads."""
+        ocr_engine()
+        return "rapidocr"
 
 
 # ── The command line ──
