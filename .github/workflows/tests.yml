@@ -32,3 +32,21 @@ jobs:
         with:
           node-version: 20
       - run: python tests/run.py
+
+  # One whole job in a real window, with real input, judged by that window's own record.
+  desktop:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [windows-latest, macos-latest]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 20
+    env:
+      PYTHONUTF8: "1"
+      DESKHAND_DESKTOP: "1"
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: python tests/run.py tests/real/test_own_desktop.py -n 0
