@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from fresh_tasks import FRESH
+
 
 @dataclass
 class Task:
@@ -217,4 +219,4 @@ DESKTOP = [
     ),
 ]
 
-GROUPS = {"tuned": TUNED, "mcp": MCP, "desktop": DESKTOP}
+GROUPS = {"tuned": TUNED, "fresh": [Task(*fields) for fields in FRESH], "mcp": MCP, "desktop": DESKTOP}
