@@ -108,7 +108,7 @@ if TYPE_CHECKING:  # Libraries are imported where they are needed, so each comma
 # 1 Config
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 Json = dict[str, Any]
 T = TypeVar("T")
