@@ -3,9 +3,13 @@
     python tests/bench/jobs.py [NAME...] [--agent FILE] [--show]
     python tests/bench/jobs.py NAME --base-url URL
 
-A NAME is a job's or a program's. Each job of job_list.py gets a new desktop with no accessibility variables. A scripted
-model makes its calls through the real agent.py, under --yes, and gives up at the first that fails. Questions are
-answered with yes, and counted. The verdict comes from the saved file or from the server's record:
+A NAME is a job's, a program's or a half's. The halves are reported apart: "first" (job_list.py) was used while fixing,
+and "held-out" (held_out_jobs.py) was written afterwards. That one is not in CI, and also needs the Debian packages
+git-gui, gnumeric and sqlitebrowser.
+
+Each job gets a new desktop with no accessibility variables. A scripted model makes its calls through the real agent.py,
+under --yes, and gives up at the first that fails. Questions are answered with yes, and counted. The verdict comes from
+the saved file or from the server's record:
 
 done                            It is as the task asked.
 failed and said so              It is not, and a call or the run failed.
@@ -23,8 +27,11 @@ import sys
 from collections import Counter
 
 from common import AGENT, conditions, go_offline, table
+from held_out_jobs import HELD_OUT
 from job_list import JOBS
 from support.jobs import DONE, FAILED, WRONG, judge, run, staged
+
+HALVES = {"first": JOBS, "held-out": HELD_OUT}
 
 
 def play(job, options):
@@ -33,7 +40,7 @@ def play(job, options):
         print(f"{job.name}: {judge(job, scene, status)}")
 
 
-def report(jobs, options):
+def report(half, jobs, options):
     rows, verdicts = [], Counter()
     for job in jobs:
         outcome = run(job, options.agent)
@@ -44,7 +51,8 @@ def report(jobs, options):
         rows.append([job.name, job.program, steps, outcome.verdict, asked, f"{outcome.seconds:.0f}"])
         verdicts[outcome.verdict] += 1
     table(["Job", "Program", "Steps", "Verdict", "Questions, of those due", "Seconds"], rows)
-    print(", ".join(f"{verdicts[verdict]} {verdict}" for verdict in (DONE, FAILED, WRONG)) + f". {conditions()}")
+    counts = ", ".join(f"{verdicts[verdict]} {verdict}" for verdict in (DONE, FAILED, WRONG))
+    print(f"The {half} half: {counts}. {conditions()}\n")
 
 
 def main():
@@ -56,13 +64,16 @@ def main():
     )
     parser.add_argument("--base-url", metavar="URL", help="have this model do one job")
     options = parser.parse_args()
-    jobs = [job for job in JOBS if not options.names or {job.name, job.program} & set(options.names)]
+    names = set(options.names or HALVES)
+    chosen = {half: [job for job in jobs if {half, job.name, job.program} & names] for half, jobs in HALVES.items()}
+    jobs = [job for half in chosen.values() for job in half]
     if not jobs or (options.base_url and len(jobs) > 1):
-        parser.error(f"name one of: {', '.join(job.name for job in JOBS)}")
+        parser.error(f"name one of: {', '.join(job.name for job in JOBS + HELD_OUT)}")
     if options.base_url:
         return play(jobs[0], options)
     go_offline()
-    report(jobs, options)
+    for half in filter(chosen.get, chosen):
+        report(half, chosen[half], options)
 
 
 if __name__ == "__main__":

@@ -32,6 +32,9 @@ PROGRAMS = {  # The command, and a part of the window's title. A browser's is th
     "tk": ([SYSTEM_PYTHON, APPS / "tk_customers.py"], "Customers"),
     "gtk4": ([NEW_GTK / "gtk4-print-editor"], "GTK Print Editor"),
     "featherpad": (["featherpad", "--standalone"], ""),
+    "git-gui": (["git", "gui"], "Git Gui"),
+    "sqlitebrowser": (["sqlitebrowser"], "DB Browser"),
+    "gnumeric": (["gnumeric", "--no-splash"], "Gnumeric"),
 }
 OFFICE_SETTINGS = """<oor:items xmlns:oor="http://openoffice.org/2001/registry">
 <item oor:path="/org.openoffice.Office.Common/Misc"><prop oor:name="ShowTipOfTheDay"><value>false</value></prop></item>
@@ -47,6 +50,7 @@ FIREFOX_SETTINGS = {
     "network.trr.mode": 5,
     "network.captive-portal-service.enabled": False,
     "network.connectivity-service.enabled": False,
+    "widget.use-xdg-desktop-portal.file-picker": 0,  # Its own dialog, whether or not a portal is installed.
     # As after its first run:
     "browser.aboutwelcome.enabled": False,
     "browser.preonboarding.enabled": False,
