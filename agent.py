@@ -58,7 +58,6 @@ if __name__ == "__main__" and not sys.flags.safe_path:
 import base64
 import codecs
 import difflib
-import fnmatch
 import gc
 import glob
 import hashlib
@@ -147,9 +146,9 @@ def uninterrupted() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():  # Signals reach no other thread.
         yield
         return
-    held: list[int] = []
+    pending: list[int] = []
     usual = {
-        number: signal.signal(number, lambda caught, _frame: held.append(caught))
+        number: signal.signal(number, lambda caught, _frame: pending.append(caught))
         for number in (signal.SIGINT, *ENDING_SIGNALS)
     }
     try:
@@ -157,8 +156,8 @@ def uninterrupted() -> Iterator[None]:
     finally:
         for number, handler in usual.items():
             signal.signal(number, handler)
-        if held:
-            signal.raise_signal(held[0])
+        if pending:
+            signal.raise_signal(pending[0])
 
 
 def state_folder(name: str) -> Path:
@@ -167,7 +166,7 @@ def state_folder(name: str) -> Path:
     return HOME / name
 
 
-def file_name(text: str) -> str:
+def safe_file_name(text: str) -> str:
     """Make any text fit to stand in a file's name."""
     return re.sub(r"[^\w.-]", "_", text)
 
@@ -305,6 +304,8 @@ def read_settings() -> Json:
         has_bad_item = isinstance(value, list) and not all(isinstance(item, str) and item.strip() for item in value)
         if type(value) is not kind or not str(value).strip() or has_bad_item:
             raise Stop(f"Fix {path}: `{key}` must be {wanted}.", BAD_USAGE)
+    if "mcp-config" in settings:  # Its servers start unasked, so it must not come to mean a project's file.
+        settings["mcp-config"] = str(HOME / Path(settings["mcp-config"]).expanduser())
     return {key.replace("-", "_"): value for key, value in settings.items()}
 
 
@@ -334,6 +335,7 @@ def read_config() -> Config:
     if options.max_steps < 1:
         parser.error("--max-steps must be 1 or more")
     options.task = " ".join(piped_text() if word == "-" else word for word in options.task).strip()
+    options.mcp_config = options.mcp_config and os.path.abspath(options.mcp_config)  # --resume changes the folder.
     options.context = int(number_in("AGENT_CONTEXT", 0))
     options.timeout = number_in("AGENT_TIMEOUT", 600)
     return Config(**vars(options))
@@ -353,7 +355,8 @@ def piped_text() -> str:
 def inline_requirements() -> list[str]:
     """Read the list of packages at the top of this file."""
     with SCRIPT.open(encoding="utf-8") as source:
-        return re.findall(r'(?m)^#     "(.+)",$', source.read(2000))
+        header = "".join(takewhile(lambda line: line.startswith("#"), source))
+    return re.findall(r'(?m)^#     "(.+)",$', header)
 
 
 def package_name(requirement: str) -> str:
@@ -386,7 +389,7 @@ def private_folder(missing: list[str]) -> Path:
 def provide(requirements: list[str], confirm: Callable[[str], object], *, is_extra: bool = False) -> None:
     """Make packages importable. Those that Python lacks go into a private folder, which appears whole or not at all.
 
-    What `is_extra` is installed on first need, and shares the packages that are there by then.
+    With `is_extra`, reuse the dependencies that are there already, and accept any uv on the PATH.
     """
     missing = [requirement for requirement in requirements if is_missing(requirement)]
     if not missing:
@@ -471,7 +474,7 @@ def broken_up(line: str, columns: int) -> Iterator[str]:
     yield line
 
 
-def cut_to(text: str, columns: int) -> str:
+def clip_columns(text: str, columns: int) -> str:
     """Put text on one line of a terminal, and end it with an ellipsis if it is too wide."""
     line = visible(text[: columns + 1].replace("\n", " ").expandtabs(4))
     fitting = bisect(list(columns_of(line)), columns - 1)
@@ -525,6 +528,10 @@ class Console:
         for line in text.split("\n") if text else []:
             self.write(f"{line}\n", line[:1] if style == "diff" else style)
 
+    def show_line(self, text: str, style: str = "") -> None:
+        """Print as much of a text as fits on one line."""
+        self.show(clip_columns(text, self.columns), style)
+
     def wrapped(self, text: str) -> str:
         """Break our own words at spaces, to fit the terminal."""
         if not self.live:
@@ -538,7 +545,7 @@ class Console:
     def status(self, text: str, above: Sequence[str] = ()) -> None:
         """Replace the passing lines that tell what we are waiting for."""
         if self.live and not self.mid_line:
-            lines = [cut_to(line, self.columns) for line in [*above, text]]
+            lines = [clip_columns(line, self.columns) for line in [*above, text]]
             print(self.eraser + "\n".join(lines), end="\r", file=sys.stderr, flush=True)
             blank = f"\x1b[{len(above)}A\x1b[J" if above else " " * (self.columns - 1)
             self.eraser = f"\r{blank}\r"  # The echo of a Ctrl-C may have moved the cursor.
@@ -689,7 +696,7 @@ def tokens_in(text: str) -> int:
     return (len(data) + 3 * len(data.translate(None, WORD_BYTES))) // 4
 
 
-def fitted(text: str, room: int, advice: str = "Ask for less at a time", width: int = RESULT_WIDTH) -> str:
+def clip_tokens(text: str, room: int, advice: str = "Ask for less at a time", width: int = RESULT_WIDTH) -> str:
     """Clip a text until it takes at most `room` tokens."""
     while True:
         kept = clip(text, width, advice)
@@ -854,22 +861,13 @@ def picture_data(names: list[str]) -> list[str]:
 LOG_FORMAT = 1
 SHORTEST_KEY = 12  # A shorter API key is a placeholder, like "ollama".
 SHORT_SECRET = 5  # A secret of this length or less is masked only as a whole word.
-OLD_STOPS = {
+UNMASKED_FIELDS = ("event", "mode", "id", "tool", "folder", "file", "stopped", "do", "template")  # They give structure.
+UNMASKED_ARGUMENTS = ("do", "template")
+OLD_STOPS = {  # How 0.1.0 and 0.2.0 said why a call had stopped.
     "held": r"\A(Not run|There is no tool)",
     "refused": r"\A(DENIED|The user quit|Refused: )|\nRefused: there is no terminal",
     "interrupted": r"\A(Interrupted|Ended by)|: interrupted\Z",
 }
-STRUCTURE = (
-    "event",
-    "template",
-    "mode",
-    "id",
-    "tool",
-    "do",
-    "folder",
-    "file",
-    "stopped",
-)  # Fields that are never masked.
 
 
 @dataclass(kw_only=True)
@@ -1047,7 +1045,7 @@ def parse_event(record: Json) -> Event:
         event.calls = [from_record(Call, call) for call in record["calls"]]
     if isinstance(event, Outcome) and not record.keys() >= {"ok", "seen"}:
         raise KeyError("a result must say how it went")
-    if isinstance(event, StartEvent) and event.id != file_name(event.id):
+    if isinstance(event, StartEvent) and event.id != safe_file_name(event.id):
         raise ValueError("an id must be fit for the name of a file")
     return event
 
@@ -1069,14 +1067,17 @@ def seconds_since(started: float) -> float:
     return round(time.monotonic() - started, 3)
 
 
-def masked(value: Any, secrets: Iterable[str]) -> Any:
-    """Copy a record with each secret masked, sparing the fields that give the record its structure."""
+def masked(value: Any, secrets: Iterable[str], spared: Sequence[str] = UNMASKED_FIELDS) -> Any:
+    """Copy a record with each secret masked, but for some fields."""
     if isinstance(value, dict):
-        return {key: item if key in STRUCTURE else masked(item, secrets) for key, item in value.items()}
+        return {
+            key: item if key in spared else masked(item, secrets, UNMASKED_ARGUMENTS if key == "arguments" else spared)
+            for key, item in value.items()
+        }
     if isinstance(value, list):
-        return [masked(item, secrets) for item in value]
+        return [masked(item, secrets, spared) for item in value]
     if isinstance(value, str):
-        for secret in secrets:
+        for secret in sorted(secrets, key=len, reverse=True):  # One may be a part of another.
             spellings = (secret, json.dumps(secret)[1:-1], compact_json(secret)[1:-1])
             pattern = "|".join(map(re.escape, spellings))
             if len(secret) <= SHORT_SECRET:
@@ -1085,7 +1086,7 @@ def masked(value: Any, secrets: Iterable[str]) -> Any:
     return value
 
 
-def claim(path: Path) -> None:
+def lock_log(path: Path) -> None:
     """Become a log's one writer, until this process ends. The lock is a file apart, since a log can be replaced."""
     lock = at_exit.enter_context((state_folder("locks") / digest(os.fsencode(path))).open("wb"))
     try:
@@ -1177,7 +1178,7 @@ class Log:
 
 def lessons_file(program: str) -> Path:
     """Name the file that holds what the person has said about an application."""
-    return state_folder("lessons") / f"{file_name(program)}.txt"
+    return state_folder("lessons") / f"{safe_file_name(program)}.txt"
 
 
 def add_lesson(program: str, words: str) -> None:
@@ -1251,7 +1252,7 @@ class Gate:
         self.program = ""  # The application being worked on, if any. Corrections become its lessons.
 
     def approve(self, action: Action) -> Revision | None:
-        """Return None if the action may run, or the revision that was asked for. Raise if it is refused."""
+        """Let an action pass, or raise. If the person wants it changed first, it does not pass: give their revision."""
         if action.kind != "observation":  # That is shown afterwards, with what it found.
             show = console.say if action.preview else console.show  # With no preview, every character counts.
             show(f"> {action.title}", "title")
@@ -1279,7 +1280,7 @@ class Gate:
         return ""
 
     def consult(self, action: Action) -> Revision | None:
-        """Ask until the person approves, refuses or wants a revision."""
+        """Ask until the person approves, refuses (which raises) or wants a revision (which is returned)."""
         revisions = {name[0]: revise for name, revise in action.revisions.items()}
         while True:
             answer = self.person.ask(action)
@@ -1321,6 +1322,11 @@ class Gate:
 SHOWN_WIDTH = 500  # Characters of a result that the person sees.
 
 
+def excerpt(text: str, width: int = SHOWN_WIDTH) -> str:
+    """Clip a text for the person, who can see all of it elsewhere."""
+    return clip(text, width, "--review shows more")
+
+
 class Session:
     """A run's tools, gate and log. The loop, replay and the MCP server all act through `call`, and only so."""
 
@@ -1339,14 +1345,14 @@ class Session:
         """Add tools to those that may be called."""
         self.tools |= {offered.spec["name"]: offered for offered in tools}
 
-    def call(self, call: Call, held: str = "") -> ResultEvent:
-        """Take a call through checking, the gate, running and logging. One that is `held` only gets that answer."""
+    def call(self, call: Call, held_because: str = "") -> ResultEvent:
+        """Take a call through checking, the gate, running and logging. One that is held back only gets the reason."""
         started = time.monotonic()
         self.gate.program = ""
         arguments = json.loads(json.dumps(call.arguments or {}))  # The person may change this copy at the gate.
         action = None
         try:
-            action = self.approved_action(call.name, arguments, held)
+            action = self.approved_action(call.name, arguments, held_because)
             if action.kind != "observation":
                 self.before_acting()
             result = action.run()
@@ -1354,16 +1360,16 @@ class Session:
             result = failure(error)
         except BaseException as error:  # Ctrl-C or a Stop, which goes on once the call is logged.
             result = replace(failure(error), stopped="interrupted" if action else "refused")
-            console.show(clip("\n".join(getattr(error, "__notes__", [])), SHOWN_WIDTH, "--review shows more"), "quiet")
+            console.show(excerpt("\n".join(getattr(error, "__notes__", []))), "quiet")
             self.record(ResultEvent, call, arguments, result, started)
             raise
         show_result(call, action, result)
         return self.record(ResultEvent, call, arguments, result, started)
 
-    def approved_action(self, name: str, arguments: Json, held: str) -> Action:
+    def approved_action(self, name: str, arguments: Json, held_because: str) -> Action:
         """Get a call's action past the gate. Any revision by the person is made to `arguments` in place."""
-        if held or name not in self.tools:
-            raise HeldError(held or f"There is no tool {name!r}. Use one of: {', '.join(self.tools)}.")
+        if held_because or name not in self.tools:
+            raise HeldError(held_because or f"There is no tool {name!r}. Use one of: {', '.join(self.tools)}.")
         while True:
             action = self.tools[name].propose(arguments)
             revise = self.gate.approve(action)
@@ -1378,7 +1384,7 @@ class Session:
         text = result.text
         if arguments != (call.arguments or {}):
             text = f"The user changed the call to {compact_json(arguments)}\n{text}"
-        text = fitted(text, self.room + NOTICE_ROOM, width=RESULT_WIDTH + NOTICE_ROOM)
+        text = clip_tokens(text, self.room + NOTICE_ROOM, width=RESULT_WIDTH + NOTICE_ROOM)
         facts: Json = {"id": call.id, "tool": call.name, "arguments": arguments, "app": self.gate.program}
         event = kind(**vars(replace(result, text=text)), **facts, seconds=seconds_since(started), room=self.room)
         self.log.write(event)
@@ -1399,14 +1405,14 @@ def failure(error: BaseException) -> Result:
 def show_result(call: Call, action: Action | None, result: Result) -> None:
     """Show the person what came of a call. What only observed, and succeeded, takes one line."""
     if action and action.kind == "observation":
-        console.show(cut_to(f"> {result.headline or action.title}", console.columns), "title")
+        console.show_line(f"> {result.headline or action.title}", "title")
     elif not action and result.stopped != "refused":
-        console.show(cut_to(f"> {call.name}", console.columns), "title")
+        console.show_line(f"> {call.name}", "title")
     show = console.say if result.status is None else console.show  # A command's own lines stay as they are.
     if not result.ok:
-        show(clip(result.text, SHOWN_WIDTH, "--review shows more").rstrip(), "error")
+        show(excerpt(result.text).rstrip(), "error")
     elif action and action.kind != "observation":
-        show(clip(result.headline or result.text, SHOWN_WIDTH, "--review shows more").rstrip(), "quiet")
+        show(excerpt(result.headline or result.text).rstrip(), "quiet")
     console.say(result.broken, "error")
 
 
@@ -1664,22 +1670,28 @@ def diff(before: bytes, after: bytes, first_line: int = 1) -> str:
     old, new = diff_lines(before), diff_lines(after)
     rows: list[str] = []
     shown = 0  # The old lines before this one have been shown, or passed over.
-    for (old_mark, new_mark), (old_end, new_end) in pairwise([(-1, -1), *equal_lines(old, new)]):
-        changed = changed_rows(old[old_mark + 1 : old_end], new[new_mark + 1 : new_end])
+
+    def end_hunk() -> None:
+        if rows:
+            rows.extend(f" {line}" for line in old[shown : shown + CONTEXT_LINES])
+
+    for (old_equal, new_equal), (old_end, new_end) in pairwise([(-1, -1), *equal_lines(old, new)]):
+        start = old_equal + 1
+        changed = changed_rows(old[start:old_end], new[new_equal + 1 : new_end])
         if not changed:
             continue
-        lead = max(shown, old_mark + 1 - CONTEXT_LINES)
-        if not rows or lead > shown + CONTEXT_LINES:
-            rows += [f" {line}" for line in old[shown : shown + CONTEXT_LINES] if rows]
-            rows.append(f"@@ line {first_line + lead}")
-            shown = lead
-        rows += [f" {line}" for line in old[shown : old_mark + 1]] + changed
+        context_start = max(shown, start - CONTEXT_LINES)
+        if not rows or context_start > shown + CONTEXT_LINES:
+            end_hunk()
+            rows.append(f"@@ line {first_line + context_start}")
+            shown = context_start
+        rows += [f" {line}" for line in old[shown:start]] + changed
         shown = old_end
-    rows += [f" {line}" for line in old[shown : shown + CONTEXT_LINES] if rows]
+    end_hunk()
     return "\n".join(rows)
 
 
-def shortened(text: str) -> str:
+def clip_diff(text: str) -> str:
     """Cut a diff down to what a person can look over, and say what is left out."""
     rows = text.split("\n")
     kept = [
@@ -1757,17 +1769,17 @@ def ending_at(text: bytes, position: int) -> bytes:
     return b"\r\n" if text[end - 1 : end + 1] == b"\r\n" else newline
 
 
-def with_endings(new: bytes, old: bytes, found: bytes, last: bytes) -> bytes:
-    """Fit `new` to the file: a line that `old` had too keeps its bytes as `found`, and each gets the ending there."""
-    found_lines = LINE_END.split(found)
-    endings = [*LINE_END.findall(found), last]
+def with_endings(new: bytes, old: bytes, matched: bytes, final_ending: bytes) -> bytes:
+    """Give `new`, with its line ends and the lines that it shares with `old` taken from what `old` has matched."""
+    matched_lines = LINE_END.split(matched)
+    endings = [*LINE_END.findall(matched), final_ending]
     lines = re.split(rb"\r?\n", new)
-    kept = {new_index: old_index for old_index, new_index in equal_lines(LINE_END.split(old), lines)}
+    shared = {new_index: old_index for old_index, new_index in equal_lines(LINE_END.split(old), lines)}
     parts = []
-    origin = -1
+    old_index = -1  # Of the line that the current one is, or takes the place of.
     for index, line in enumerate(lines):
-        origin = kept.get(index, min(origin + 1, len(endings) - 1))
-        parts += [found_lines[origin] if index in kept else line, endings[origin]]
+        old_index = shared.get(index, min(old_index + 1, len(endings) - 1))
+        parts += [matched_lines[old_index] if index in shared else line, endings[old_index]]
     return b"".join(parts[:-1])
 
 
@@ -1870,6 +1882,7 @@ def check_placeholders(preview: str) -> None:
 # ── What an edit has broken ──
 
 DEFINITION = re.compile(rb"(?m)\b(?:def|class|function|func|fn)[ \t]+(\w+)|^(?:export )?(?:const )?(\w+) *=(?!=)")
+IMPORT = re.compile(rb"(?m)^(?:from \S+ )?import (?:[({][^)}]{,5000}|.*)")
 
 
 def syntax_fault(path: Path, text: bytes) -> str:
@@ -1919,6 +1932,12 @@ def names_defined(text: bytes) -> set[str]:
     return {(function or value).decode() for function, value in DEFINITION.findall(text[:MEGABYTE])}
 
 
+def names_lost(before: bytes, after: bytes) -> list[str]:
+    """List the names that some source code defined, and now neither defines nor imports."""
+    imported = re.findall(rb"\w+", b" ".join(IMPORT.findall(after)))
+    return sorted(names_defined(before) - names_defined(after) - set(map(bytes.decode, imported)))
+
+
 # ── Versions of files ──
 
 
@@ -1943,7 +1962,7 @@ def saved_copy(version: str) -> bytes | None:
     """Fetch an earlier content by its digest, and by nothing else. No digest stands for no file."""
     if not version:
         return None
-    content = content_of(HOME / "undo" / file_name(version))
+    content = content_of(HOME / "undo" / safe_file_name(version))
     if digest(content) != version:
         raise ToolError("its saved copy is missing or damaged")
     return content
@@ -1976,19 +1995,28 @@ def changes_by_file(events: Iterable[Event]) -> dict[Path, list[ChangeEvent]]:
     return dict(sorted(changes.items()))
 
 
+def changed_by_commands(events: list[Event]) -> list[Path]:
+    """List the files that something other than the file tools changed, so that undo has no copy."""
+    return sorted({Path(file) for event in events if isinstance(event, DiskEvent) for file in event.files})
+
+
+def changed_files(events: list[Event]) -> list[Path]:
+    """List the files that now differ from before some events, whichever tool did it."""
+    by_tools = {path for path, changes in changes_by_file(events).items() if file_digest(path) != changes[0].before}
+    return sorted(by_tools.union(changed_by_commands(events)))
+
+
 # ── Walking a folder ──
 
 MOST_SURVEYED = 500_000
+MOST_CHECKED = 2000
+
+Mark = int | None
 
 
 def repository_of(folder: Path) -> Path | None:
     """Find the root of the git repository that a folder is in."""
     return next((root for root in (folder, *folder.parents) if (root / ".git").exists()), None)
-
-
-def is_utf8(path: str) -> bool:
-    """Tell whether a path's bytes are valid UTF-8."""
-    return not re.search("[\udc80-\udcff]", path)
 
 
 def unignored(root: Path, depth: int | None) -> Iterator[str]:
@@ -2026,21 +2054,28 @@ def walk(root: Path, depth: int | None = None) -> Iterator[str]:
     for path in unignored(root, depth):
         if path:
             yield path
-        has_odd_names |= not path
+        else:
+            has_odd_names = True
     if has_odd_names and not depth:
-        folders = [path for path in unignored(root, depth) if os.path.isdir(path) and not os.path.islink(path)]
-        odd = [entry for folder in folders for entry in Path(folder).glob("*") if not is_utf8(entry.name)]
-        for entry in odd if folders else [root]:
-            yield str(entry)
-            yield from [] if entry.is_symlink() else map(str, sorted(entry.rglob("*")))
+        yield from oddly_named(root)
 
 
-def open_files(root: Path, depth: int | None = None) -> Iterator[str]:
+def oddly_named(root: Path) -> Iterator[str]:
+    """Give what has a name that is not UTF-8, with all that is in it."""
+    folders = [path for path in unignored(root, None) if os.path.isdir(path) and not os.path.islink(path)]
+    odd = [entry for folder in folders for entry in Path(folder).glob("*") if re.search("[\udc80-\udcff]", entry.name)]
+    for entry in odd if folders else [root]:  # With no folder at all, the root's own name is odd.
+        yield str(entry)
+        if not entry.is_symlink():
+            yield from map(str, sorted(entry.rglob("*")))
+
+
+def searchable_files(root: Path, depth: int | None = None) -> Iterator[str]:
     """Give the regular files under a folder that are neither ignored nor secret. `root` itself may be either."""
     if root.is_file():
         yield str(root)
         return
-    secret_folder = "\0"
+    secret_folder = "\0"  # The one being passed over. At first, what no path starts with.
     for path in walk(root, depth):
         if path.startswith(secret_folder) or path == str(root):
             continue
@@ -2048,6 +2083,11 @@ def open_files(root: Path, depth: int | None = None) -> Iterator[str]:
             secret_folder = path + os.sep
         elif is_regular(path):  # A link leads either outside, or to what is reached by its own name.
             yield path
+
+
+def first_files(folder: Path) -> list[str]:
+    """List as many of a folder's files as can be looked through, unasked, without making the person wait."""
+    return list(islice(searchable_files(folder), MOST_CHECKED))
 
 
 def is_regular(path: str) -> bool:
@@ -2058,7 +2098,7 @@ def is_regular(path: str) -> bool:
         return False
 
 
-def mark_of(path: str | Path) -> int | None:
+def mark_of(path: str | Path) -> Mark:
     """Give a number that changes whenever a file does. A folder has none, nor has what is not there."""
     try:
         status = os.lstat(path)
@@ -2067,7 +2107,7 @@ def mark_of(path: str | Path) -> int | None:
     return None if stat.S_ISDIR(status.st_mode) else hash((status.st_mtime_ns, status.st_ctime_ns, status.st_size))
 
 
-def survey(folder: Path) -> dict[str, int | None]:
+def survey(folder: Path) -> dict[str, Mark]:
     """Mark all in a folder, but for our own state."""
     own = os.path.join(HOME, "")
     return {path: mark_of(path) for path in islice(walk(folder), MOST_SURVEYED) if not path.startswith(own)}
@@ -2079,33 +2119,35 @@ class Watch:
     def __init__(self, log: Log) -> None:
         self.log = log
         self.folder = Path.cwd().resolve()
-        self.stock: futures.Future[dict[str, int | None]] | None = None
+        self.baseline: futures.Future[dict[str, Mark]] | None = None
         self.has_acted = False
-        self.own: dict[str, list[int | None]] = {}  # Each file's marks before and after each change of the tools'.
+        self.own: dict[
+            str, list[tuple[Mark, Mark]]
+        ] = {}  # Each file's marks before and after each change of the tools'.
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Watch for the length of a block. Stock is taken in the background, while the model thinks."""
-        self.stock = threads.submit(survey, self.folder)
+        """Watch for the length of a block. The baseline is taken in the background, while the model thinks."""
+        self.baseline = threads.submit(survey, self.folder)
         try:
             yield
         finally:
-            self.report()
+            self.log_changes()
 
-    def report(self) -> None:
-        """Log what has changed since stock was taken, and take it anew."""
-        if self.stock and self.has_acted:
-            before = self.stock.result()
-            self.stock = threads.submit(survey, self.folder)
-            if changed := self.changes(before, self.stock.result()):
+    def log_changes(self) -> None:
+        """Log what has changed since the baseline, and take a new one."""
+        if self.baseline and self.has_acted:
+            before = self.baseline.result()
+            self.baseline = threads.submit(survey, self.folder)
+            if changed := self.changed_by_others(before, self.baseline.result()):
                 self.log.write(DiskEvent(changed))
         self.has_acted = False
         self.own = {}
 
-    def ready(self) -> None:
-        """Wait until stock is taken, since something is about to run."""
-        if self.stock and not self.has_acted:
-            console.wait("listing the folder", self.stock)
+    def before_acting(self) -> None:
+        """Wait for the baseline, since something is about to run."""
+        if self.baseline and not self.has_acted:
+            console.wait("listing the folder", self.baseline)
             self.has_acted = True
 
     @contextmanager
@@ -2115,14 +2157,16 @@ class Watch:
         try:
             yield
         finally:
-            self.own.setdefault(str(path), []).extend([before, mark_of(path)])
+            self.own.setdefault(str(path), []).append((before, mark_of(path)))
 
-    def changes(self, before: dict[str, int | None], after: dict[str, int | None]) -> list[str]:
-        """List the files that changed at some time when no file tool was at them."""
+    def changed_by_others(self, before: dict[str, Mark], after: dict[str, Mark]) -> list[str]:
+        """List the files that a file tool, or the last survey, did not find as they had been left."""
         changed = []
         for path in {path for path, _ in before.items() ^ after.items()}:
-            marks = [before.get(path), *self.own.get(path, []), after.get(path)]
-            if marks[0::2] != marks[1::2]:
+            own = self.own.get(path, [])
+            left = [before.get(path), *(made for _, made in own)]
+            found = [*(met for met, _ in own), after.get(path)]
+            if left != found:
                 changed.append(path)
         return sorted(changed)
 
@@ -2132,13 +2176,23 @@ class Watch:
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 INSTRUCTION_NAMES = ("agents.md", "claude.md")  # The first that a folder has counts.
 MATCH_WIDTH = 500
+MATCH_TRAIL = 100  # Characters that are shown after a match in a long line.
+GLOB_SIGNS = {  # What each is in a regex.
+    **{"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"},
+    **{"{": "(", ",": "|", "}": ")", "[": "[", "[!": "[^", "-": "-", "]": "]"},
+}
 SHOWN_AFTER_EDIT = 1200  # Characters of the new lines that an edit's result shows.
-MOST_CHECKED = 2000  # Files that are searched for a name which an edit has removed.
 
 
 def display_name(path: str | Path, folder: str | Path) -> str:
     """Give a resolved path as a person in some folder would say it."""
     return f"{path}{os.sep}".removeprefix(os.path.join(folder, ""))[:-1] or "."
+
+
+def names_here(paths: Iterable[Path]) -> list[str]:
+    """Give paths as a person in the working folder would say them."""
+    folder = os.getcwd()
+    return [display_name(path, folder) for path in paths]
 
 
 def instruction_files(folder: Path) -> list[Path]:
@@ -2167,16 +2221,20 @@ def line_matcher(pattern: str) -> Callable[[str], bool]:
 
 def name_matcher(pattern: str) -> Callable[[str], bool]:
     """Compile a glob such as src/*.{js,ts}, which may fit at any depth. One that starts with ! leaves out."""
-    plain = pattern.removeprefix("!").removeprefix("./").removeprefix("/").replace("**/", "*")
-    regex = fnmatch.translate(f"*/{plain or '*'}")
-    fits = re.compile(re.sub(r"\\{(.*?)\\}", lambda braces: f"({braces[1].replace(',', '|')})", regex)).match
-    return lambda path: bool(fits(f"/{path}".replace(os.sep, "/"))) != pattern.startswith("!")
+    plain = pattern.removeprefix("!").removeprefix("./").strip("/") or "*"
+    regex = "".join(GLOB_SIGNS.get(sign) or re.escape(sign) for sign in re.findall(r"\*\*/?|\[!|.", plain))
+    try:
+        fits = re.compile(f"(?s)(.*/)?({regex})(/.*)?").fullmatch
+    except re.error:
+        raise ToolError("Bad glob: its brackets or braces do not pair. Give one like src/*.{js,ts}.") from None
+    return lambda path: bool(fits(path.replace(os.sep, "/"))) != pattern.startswith("!")
 
 
 def around_match(line: str, fits: Callable[[str], bool]) -> str:
     """Cut a long line down to the part round the end of its first match."""
-    start = bisect(range(MATCH_WIDTH - 100, len(line)), 0, key=lambda end: fits(line[:end]))
-    return line[start : start + MATCH_WIDTH]
+    lead = MATCH_WIDTH - MATCH_TRAIL
+    match_end = bisect(range(len(line)), 0, lo=lead, key=lambda end: fits(line[:end]))  # The shortest start that fits.
+    return line[match_end - lead : match_end + MATCH_TRAIL]
 
 
 def matching_lines(file: TextFile, fits: Callable[[str], bool]) -> Iterator[str]:
@@ -2194,7 +2252,7 @@ def page(lines: Iterable[str], room: int) -> tuple[list[str], bool]:
     taken: list[str] = []
     tokens = width = 0
     for whole in lines:
-        line = fitted(whole, room, "This line is too long: see the rest with shell")
+        line = clip_tokens(whole, room, "This line is too long: see the rest with shell")
         tokens += tokens_in(line) + 1
         width += len(line) + 1
         if taken and (tokens > room or width > RESULT_WIDTH):
@@ -2215,7 +2273,7 @@ class Files:
         """Give a resolved path as the person would say it."""
         return display_name(path, self.folder)
 
-    def is_open(self, path: Path) -> bool:
+    def may_read(self, path: Path) -> bool:
         """Tell whether a path may be read unasked: it is in the folder and no secret, or is a command's output."""
         real = path.resolve()
         if str(real).startswith(output_prefix(self.session.id)):
@@ -2230,10 +2288,10 @@ class Files:
             is_hidden = any(part.startswith(".") for part in Path(self.name(name)).parts)
             if is_hidden or name.name.lower() in (*INSTRUCTION_NAMES, "mcp_servers.json"):
                 return False
-        return real.is_relative_to(self.folder) and self.is_open(path) and real not in steering
+        return real.is_relative_to(self.folder) and self.may_read(path) and real not in steering
 
-    def reading(self, verb: str, path: str, run: Callable[[Path], Result]) -> Action:
-        """Propose a read, which needs permission unless its path is open."""
+    def propose_read(self, verb: str, path: str, run: Callable[[Path], Result]) -> Action:
+        """Propose a read, with a question unless it may be read unasked."""
         given = Path(path).expanduser()
         real = given.resolve()
         if not real.exists():
@@ -2242,12 +2300,16 @@ class Files:
         if not real.is_file() and not real.is_dir():
             raise ToolError(f"{path} is no regular file. List its folder.")
         return Action(
-            f"{verb} {self.name(real)}", partial(run, real), "observation" if self.is_open(given) else "action"
+            f"{verb} {self.name(real)}", partial(run, real), "observation" if self.may_read(given) else "action"
         )
+
+    def gated(self, path: Path, result: Result) -> Action:
+        """Give a result that reveals a file's content, but only with permission to read that file."""
+        return self.propose_read("check", str(path), lambda _: result)
 
     def read_file(self, path: str, offset: int = 1, limit: int = 0) -> Action:
         """Read a text file (limit lines from line offset), list a folder or view an image."""
-        return self.reading("read", path, partial(self.read, skipped=max(0, offset - 1), limit=limit))
+        return self.propose_read("read", path, partial(self.read, skipped=max(0, offset - 1), limit=limit))
 
     def read(self, path: Path, skipped: int, limit: int) -> Result:
         """Give an image, or a page of a file or a folder."""
@@ -2267,24 +2329,25 @@ class Files:
         if has_more:
             text += f"\n[... cut. Continue with offset={last + 1} ...]"
         if note:
-            text += f"\n[End of the text{note}]"
+            text += f"\n[End of these lines{note}]"
         span = f":{skipped + 1}-{last}" if taken and path.is_file() else ""
         return Result(text, seen=taken, files=versions, headline=f"read {self.name(path)}{span}{note}")
 
     def search(self, pattern: str, path: str = ".", glob: str = "") -> Action:
         """Find lines that match a regex, in files that git does not ignore."""
-        fits = line_matcher(pattern)
+        fits, is_chosen = line_matcher(pattern), name_matcher(glob)
 
         def run(root: Path) -> Result:
-            files = filter(name_matcher(glob), open_files(root))
+            base = self.folder if root.is_relative_to(self.folder) else root.parent
+            files = (file for file in searchable_files(root) if not glob or is_chosen(display_name(file, base)))
             taken, has_more = page(self.hits(files, fits), self.session.room)
             text = "\n".join(taken) or self.search_advice(pattern, is_narrowed=bool(glob) or root != self.folder)
             if has_more:
                 text += "\n[... cut. Narrow it with path or glob ...]"
-            count = f"{len(taken)}+" if has_more else len(taken)
-            return Result(text, seen=taken, headline=f"search {pattern!r} in {self.name(root)}: {count} found")
+            found = f"{len(taken)}+" if has_more else len(taken)
+            return Result(text, seen=taken, headline=f"search {pattern!r} in {self.name(root)}: {found} found")
 
-        return self.reading(f"search {pattern!r} in", path, run)
+        return self.propose_read(f"search {pattern!r} in", path, run)
 
     def hits(self, files: Iterable[str], fits: Callable[[str], bool]) -> Iterator[str]:
         """Give the lines that fit, each after its file and number."""
@@ -2298,7 +2361,7 @@ class Files:
 
     def search_advice(self, pattern: str, *, is_narrowed: bool) -> str:
         """Say what to try after an empty search, with what a wider one finds."""
-        files = list(islice(open_files(self.folder), MOST_CHECKED))
+        files = first_files(self.folder)
         wider = {"Elsewhere in the folder": pattern} if is_narrowed else {}
         wider["As plain text, in any case"] = "(?i)" + re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", pattern)
         for label, other in wider.items():
@@ -2321,10 +2384,9 @@ class Files:
             hunks = list(hunks_of(source.text, edits))
             if "makefile" not in given.name.lower() and given.suffix != ".mk":  # Those need their tabs.
                 check_indents(source.text, hunks)
-        except ToolError as error:  # It may quote the file, so it is given as a read would be.
-            refusal = Result(str(error), ok=False)
-            return self.reading("check", path, lambda _: refusal)
-        return self.changing(given, source, edits, hunks)
+        except ToolError as error:
+            return self.gated(given, Result(str(error), ok=False))
+        return self.propose_change(given, source, edits, hunks)
 
     def write_file(self, path: str, content: str, *, append: bool = False) -> Action:
         """Create a file or replace it whole; with append, add lines to its end. To change a part, use edit_file."""
@@ -2332,13 +2394,15 @@ class Files:
         source = Source(content_of(given) or b"")
         if append:
             edits = appending(content, source.text)
-            return self.changing(given, source, edits, list(hunks_of(source.text, edits)))
+            return self.propose_change(given, source, edits, list(hunks_of(source.text, edits)))
         if source.stored and self.version_seen(given.resolve()) not in (None, digest(source.stored)):
             raise ToolError(f"Not written: {path} has changed since you last saw it. Read it again.")
         edits = overwriting(content, source.text)
+        if content and source.text[edits[0].start :] in (edits[0].new + b"\n", edits[0].new + b"\r\n"):
+            edits = []  # That is what a read showed, since it shows no last line end.
         is_shown = len(source.text) < MEGABYTE and not source.is_binary
         old = source.text if is_shown else b"[all that the file holds now]\n"
-        return self.changing(given, source, edits, [Hunk(1, old, edits[0].new)])
+        return self.propose_change(given, source, edits, [Hunk(1, old, edit.new) for edit in edits], is_whole=True)
 
     def version_seen(self, path: Path) -> str | None:
         """Give a file's digest as the model last read or wrote it, if it ever did."""
@@ -2347,17 +2411,16 @@ class Files:
                 return event.files[str(path)]
         return None
 
-    def changing(self, given: Path, source: Source, edits: list[Edit], hunks: list[Hunk]) -> Action:
+    def propose_change(
+        self, given: Path, source: Source, edits: list[Edit], hunks: list[Hunk], *, is_whole: bool = False
+    ) -> Action:
         """Propose a change to a file. It is made only to the bytes that were previewed."""
         path = given.resolve()
         before = source.stored if path.exists() else None
         after = source.edited(edits)
         name = self.name(path) + encoding_note(source.encoding)
-        is_whole = edits[0].start <= len(codecs.BOM_UTF8) and edits[0].end == len(source.text)
-        is_as_read = is_whole and after and source.stored.rstrip(b"\r\n") == after  # A read shows no last line end.
-        if after == before or is_as_read:
-            unchanged = Result(f"Nothing changed: {name} already holds exactly this.", idle=True)
-            return self.reading("check", str(given), lambda _: unchanged)
+        if after == before:
+            return self.gated(given, Result(f"Nothing changed: {name} already holds exactly this.", idle=True))
         preview = "\n".join(diff(hunk.before, hunk.after, hunk.line) for hunk in hunks)
         check_placeholders(preview)
 
@@ -2368,13 +2431,13 @@ class Files:
             result = Result(f"Wrote {name}.", headline=f"Wrote {name}.")
             if is_whole or seen in (None, change.before):  # An edit shows nothing of what others changed elsewhere.
                 result.files = {str(path): change.after}
-            if self.is_open(given):
+            if self.may_read(given):
                 self.add_feedback(result, path, source, edits, [] if is_whole else hunks)
             return result
 
         title = f"{'create' if before is None else 'change'} {name}"
         scope = EDITS if self.is_routine(given) else ""
-        return Action(title, run, preview=shortened(preview), scope=scope, revisions={"edit": edit_text})
+        return Action(title, run, preview=clip_diff(preview), scope=scope, revisions={"edit": edit_text})
 
     def add_feedback(self, result: Result, path: Path, source: Source, edits: list[Edit], hunks: list[Hunk]) -> None:
         """Tell the model what some lines now are, and what its change has broken."""
@@ -2398,22 +2461,27 @@ class Files:
         unknown = undefined_names(path, after)
         if unknown and not syntax_fault(path, before) and (unknown := unknown - undefined_names(path, before)):
             return f"{self.name(path)} now uses {', '.join(sorted(unknown))}, which it neither defines nor imports."
-        gone = sorted(names_defined(before) - names_defined(after))
+        gone = names_lost(before, after)
         return self.remaining_uses(gone[:20], path) if gone else ""
 
     def still_broken(self, events: list[Event]) -> str:
         """Look on the disk for anything that the edits among some events have broken, and that is so still."""
         for path, changes in changes_by_file(events).items():
-            if self.is_open(path) and path.is_file() and path.stat().st_size <= MEGABYTE:
+            if self.may_read(path) and path.is_file() and path.stat().st_size <= MEGABYTE:
                 before, after = Source(saved_copy(changes[0].before) or b""), Source(path.read_bytes())
                 if broken := self.breakage(path, before.text, after.text):
                     return broken
         return ""
 
     def remaining_uses(self, names: list[str], path: Path) -> str:
-        """Show where names that a file no longer defines are still used, in files of its kind."""
-        kindred = (file for file in islice(open_files(self.folder), MOST_CHECKED) if file.endswith(path.suffix or "\0"))
-        uses = list(islice(self.hits(kindred, line_matcher(rf"\b({'|'.join(names)})\b")), 5))
+        """Show where files of its kind still use names that a file no longer defines."""
+        kindred = [file for file in first_files(self.folder) if path.suffix and file.endswith(path.suffix)]
+        has_name = line_matcher(rf"\b({'|'.join(names)})\b")
+        holders = [file for file in kindred if any(self.hits([file], has_name))]
+        moved = {name for file in holders for name in names_defined(TextFile(file).head)}
+        module = re.escape(path.stem)  # A name that has moved is wrong only where it is still sought in this file.
+        stale = "|".join(rf"\b{module}\b.*\b{name}\b" if name in moved else rf"\b{name}\b" for name in names)
+        uses = list(islice(self.hits(holders, line_matcher(stale)), 5))
         heading = f"{self.name(path)} no longer defines {', '.join(names)}, but these lines still have it:"
         return "\n".join([heading, *uses]) if uses else ""
 
@@ -2423,13 +2491,14 @@ class Files:
 MOST_LISTED = 40
 LISTING_ROOM = 400  # Tokens.
 SMALL_FILE = 8000  # Bytes.
+TASK_SEARCHED = 8000  # Characters.
 MOST_HOLDING = 4
 CODE_WORD = re.compile(r"(?a)\b(?:[A-Za-z]\w*_\w+|\w*[a-z][A-Z]\w*|\d+(?:\.\d+){2,})\b(?!\.[a-z])")  # a_b, aB, 1.2.3
 
 
 def folder_listing(folder: Path) -> Result:
     """List the files of a small project, or else what is at its top."""
-    names = [display_name(path, folder) for path in islice(open_files(folder), MOST_LISTED + 1)]
+    names = [display_name(path, folder) for path in islice(searchable_files(folder), MOST_LISTED + 1)]
     if len(names) > MOST_LISTED:
         top = [path for path in walk(folder, depth=1) if path != str(folder) and not is_secret_entry(path)]
         names = [os.path.basename(path) + ("/" if os.path.isdir(path) else "") for path in top]
@@ -2447,7 +2516,7 @@ def file_names_in(task: str) -> list[str]:
 def named_files(task: str, folder: Path) -> list[Path]:
     """Find the files that a task names, by their path, or by a name that only one file has."""
     names = file_names_in(task)
-    known = list(islice(open_files(folder), MOST_CHECKED)) if names else []
+    known = first_files(folder) if names else []
     found = []
     for name in names:
         namesakes = [Path(path) for path in known if path.endswith(os.sep + name)]
@@ -2460,12 +2529,12 @@ def named_files(task: str, folder: Path) -> list[Path]:
 
 def files_holding_names(task: str, folder: Path) -> list[Path]:
     """Find the files that hold the identifiers or version numbers in a task, if those are rare."""
-    words = list(dict.fromkeys(CODE_WORD.findall(task[:SMALL_FILE])))[:3]
+    words = list(dict.fromkeys(CODE_WORD.findall(task[:TASK_SEARCHED])))[:3]
     if not words:
         return []
     fits = line_matcher("|".join(map(re.escape, words)))
     found = []
-    for path in islice(open_files(folder), MOST_CHECKED):
+    for path in first_files(folder):
         with suppress(ToolError, OSError):
             if os.path.getsize(path) <= SMALL_FILE and any(map(fits, TextFile(path).blocks())):
                 found.append(Path(path))
@@ -2483,17 +2552,17 @@ def preread(files: Files, call: Call) -> PrereadEvent:
     except (ToolError, OSError) as error:
         result = failure(error)
     if result.headline:
-        console.show(cut_to(f"> {result.headline}", console.columns), "title")
+        console.show_line(f"> {result.headline}", "title")
     return files.session.record(PrereadEvent, call, call.arguments or {}, result, started)
 
 
 def read_ahead(files: Files, task: str, room: int) -> None:
     """Start the model informed: with the folder's list once, and the small files that a task is about."""
     is_first = not any(isinstance(event, ReplyEvent) for event in files.session.log.conversation())
-    if is_first and folder_listing(files.folder).seen:
+    if is_first and any(searchable_files(files.folder)):
         preread(files, Call("list", {"path": "."}))
     for path in named_files(task, files.folder) or files_holding_names(task, files.folder):
-        if not files.is_open(path) or path.stat().st_size > SMALL_FILE or not os.access(path, os.R_OK):
+        if not files.may_read(path) or path.stat().st_size > SMALL_FILE or not os.access(path, os.R_OK):
             continue
         content = path.read_bytes()
         cost = tokens_in(content.decode(errors="replace"))
@@ -2505,6 +2574,7 @@ def read_ahead(files: Files, task: str, room: int) -> None:
 # ── Processes ──
 
 SHELL = "cmd.exe" if WINDOWS else shutil.which("bash") or "/bin/sh"
+CLOCK_SLACK = 2  # Seconds by which a process's start time may be off.
 UNATTENDED = {  # No editor, pager or prompt may start. On Windows a job has a hidden console, on which git would wait.
     "EDITOR": "true",
     "VISUAL": "true",
@@ -2534,13 +2604,13 @@ def user_environment() -> dict[str, str]:
     return environment
 
 
-def is_running(pid: int, since_before: float = math.inf) -> bool:
-    """Tell whether a process lives. One that began after `since_before` has only been given the same id."""
+def is_running(pid: int, started_by: float = math.inf) -> bool:
+    """Tell whether a process lives. One that began after the time `started_by` has only been given the same id."""
     import psutil
 
     try:
         process = psutil.Process(pid)
-        return process.status() != psutil.STATUS_ZOMBIE and process.create_time() < since_before
+        return process.status() != psutil.STATUS_ZOMBIE and process.create_time() < started_by + CLOCK_SLACK
     except psutil.Error:
         return False
 
@@ -2693,18 +2763,27 @@ def relay(job: Job, path: Path) -> None:
 
     A job cannot be given the file itself, since `>/dev/stderr` would empty it.
     """
-    if sys.platform != "win32" and job.stdout:
+    if job.stdout:
         with job.stdout as pipe, path.open("ab", buffering=0) as file:
-            last_reads = 2  # Once it has ended: one to empty the pipe, and one to find that closed.
-            while last_reads:
-                has_ended = job.poll() is not None
-                last_reads -= has_ended
-                is_ready, _, _ = select.select([pipe], [], [], 0 if has_ended else 0.02)
-                if is_ready and not file.write(os.read(pipe.fileno(), BLOCK)):
-                    break  # Nothing holds the pipe any more.
-            else:
+            if not copy_until_end(job, pipe, file):
                 subprocess.Popen(["cat"], stdin=pipe, stdout=file, stderr=file, start_new_session=True, cwd="/")
     job.wait()
+
+
+def copy_until_end(job: Job, pipe: IO[bytes], file: IO[bytes]) -> bool:
+    """Copy from a pipe until its job ends. Tell whether the pipe has closed, as against being held by another."""
+    reads_left = 2  # Once it has ended: one to empty the pipe, and one to find that closed.
+    while reads_left:
+        has_ended = job.poll() is not None
+        if has_ended:
+            reads_left -= 1
+        is_ready, _, _ = select.select([pipe], [], [], 0 if has_ended else 0.02)
+        if is_ready:
+            data = os.read(pipe.fileno(), BLOCK)
+            if not data:
+                return True
+            file.write(data)
+    return False
 
 
 # ── The shell tool ──
@@ -2721,8 +2800,9 @@ CHECKERS = re.compile(  # The usual test runners and linters, and git status.
 )
 BEYOND_CHECKING = re.compile(  # Arguments that lead out of the folder, or make a checker write or run other things.
     r"""(?x) [\s='"] ([/~\\] | [A-Z]:) | \.\. [/\\] | [{\\]
-    | - (basetemp | fix | config | install | script-shell | exec | toolexec | vettool | output | junit | init-hook
-        | add-noqa | snapshot-update | update | u \b)
+    | \s -[\w-]* ( temp | fix | noqa | update | write | output | report | junit | log | debug | trace | file | dir
+                 | config | override | install | shell | exec | tool | hook )
+    | \s (-[cou] | exec | devenv) \b | commands=
     """
 )
 
@@ -2791,7 +2871,7 @@ class Shell:
         """Give a command's output and how it ended. Its file stays if it holds more, or may yet."""
         whole, is_all = rendered(path)
         size = path.stat().st_size
-        text = fitted(whole, self.session.room, f"All {size:,} bytes are in {path}")
+        text = clip_tokens(whole, self.session.room, f"All {size:,} bytes are in {path}")
         if pids := job.members():
             self.session.log.write(JobEvent(command, pids, str(path)))
             ending += f"\n[still running as process {', '.join(map(str, pids))}; its output goes to {path}]"
@@ -2874,6 +2954,10 @@ class Box(NamedTuple):
         """Tell whether the box reaches across the height of another's middle."""
         return self.holds((self.x, other.centre[1]))
 
+    def is_about(self, other: "Box") -> bool:
+        """Tell whether two boxes are the same, give or take a border."""
+        return self.around(other).area < 1.3 * min(self.area, other.area)
+
 
 @dataclass(frozen=True)
 class Window:
@@ -2897,6 +2981,14 @@ class Window:
         """Its line in the list of windows. Of one that is not granted, only the program shows."""
         return f"w{self.id} {self.program} {compact_json(self.title) if self.granted else '(not granted)'}"
 
+    def is_dialog(self) -> bool:
+        """Tell whether it belongs to another window, or blocks one."""
+        return bool(self.owner or self.modal)
+
+    def misfit(self, name: str | None, box: Box) -> tuple[bool, int]:
+        """Rank the nodes of a tree that may be this window, the likeliest first."""
+        return name != self.title, sum(abs(ours - theirs) for ours, theirs in zip(self.box, box))
+
 
 @dataclass(eq=False)
 class Element:
@@ -2905,7 +2997,7 @@ class Element:
     role: str
     name: str
     box: Box
-    handle: Any = None  # The tree's own name for it. What was found by sight has none.
+    handle: Any = None  # The tree's own name for it, if it is from the tree.
     states: list[str] = field(default_factory=list)
     children: list["Element"] = field(default_factory=list)
     value: str = ""
@@ -2934,6 +3026,14 @@ class Element:
     def is_field(self) -> bool:
         """Tell whether it takes text."""
         return self.role in FIELDS
+
+    def is_by_sight(self) -> bool:
+        """Tell whether it was found in the pixels, and not in the tree."""
+        return not self.handle
+
+    def takes_number(self) -> bool:
+        """Tell whether it is a slider, or a field for a number."""
+        return self.is_number or self.role == "slider"
 
     def is_pressable(self) -> bool:
         """Tell whether a click on it is its accessibility action."""
@@ -3100,6 +3200,11 @@ def run_program(*command: object, **options: Any) -> bytes:
     return cast(bytes, done.stdout)
 
 
+def crop(pixels: "Pixels", box: Box) -> "Pixels":
+    """Cut a box out of a picture."""
+    return pixels[max(0, box.y) : max(0, box.y + box.height), max(0, box.x) : max(0, box.x + box.width)]
+
+
 class Camera:
     """The screen's layout and pixels."""
 
@@ -3117,16 +3222,15 @@ class Camera:
         import numpy
 
         screen = self.screens()[0]
-        left, right = max(box.x, screen.x), min(box.x + box.width, screen.x + screen.width)
-        top, bottom = max(box.y, screen.y), min(box.y + box.height, screen.y + screen.height)
         pixels = numpy.zeros((box.height, box.width, 3), "uint8")
-        if left < right and top < bottom:
-            part: Pixels = numpy.asarray(self.mss.grab((left, top, right, bottom)))
-            if part.shape[1] != right - left:  # A Retina screen may give several pixels for each point.
+        if box.area and box.overlaps(screen):
+            x, y, width, height = box.within(screen)
+            part: Pixels = numpy.asarray(self.mss.grab((x, y, x + width, y + height)))
+            if part.shape[1] != width:  # A Retina screen may give several pixels for each point.
                 import cv2
 
-                part = cv2.resize(part, (right - left, bottom - top), interpolation=cv2.INTER_AREA)
-            pixels[top - box.y : bottom - box.y, left - box.x : right - box.x] = part[..., :3]
+                part = cv2.resize(part, (width, height), interpolation=cv2.INTER_AREA)
+            crop(pixels, Box(x, y, width, height).relative_to(box))[:] = part[..., :3]
         return pixels
 
     def check(self) -> str:
@@ -3682,7 +3786,7 @@ class Atspi:
         frames = [handle for handle, top in tops.items() if handle not in popups and is_frame_of(window, top)]
         if not frames:
             return
-        handle = min(frames, key=lambda frame: misfit(window, tops[frame]))
+        handle = min(frames, key=lambda frame: window.misfit(tops[frame].name, tops[frame].extents))
         extents = tops[handle].extents
         scale = max(1, round(window.box.width / max(1, extents.width)))  # Toolkits report logical pixels.
         origin = gtk4_origin(window.box, extents, scale) if quirks.counts_from_window else (0, 0)
@@ -3763,7 +3867,7 @@ class Atspi:
 
         if element.is_field() and self.quirks[element.handle[0]].ignores_set_text:
             return False
-        if element.role == "slider" or element.is_number:
+        if element.takes_number():
             value = "org.a11y.atspi.Value", "CurrentValue", Variant("d", number_of(text) or 0.0)
             self.run(self.bus.send(element.handle, f"{DBUS}.Properties.Set", "ssv", *value))
             return True
@@ -3844,13 +3948,7 @@ def move_into(popup: Box, root: Element) -> None:
 def is_frame_of(window: Window, top: Basics) -> bool:
     """Tell whether a top-level node may be a window: by its title, or by its place, as a message box must be known."""
     has_title = window.title.startswith(top.name) or top.name.startswith(window.title)
-    has_place = top.extents.around(window.box).area < 1.3 * min(top.extents.area, window.box.area)
-    return bool(top.role) and (has_title or has_place)
-
-
-def misfit(window: Window, top: Basics) -> tuple[bool, int]:
-    """Rank the nodes that may be a window, the likeliest first."""
-    return top.name != window.title, sum(abs(ours - theirs) for ours, theirs in zip(window.box, top.extents))
+    return bool(top.role) and (has_title or top.extents.is_about(window.box))
 
 
 def gtk4_origin(window: Box, frame: Box, scale: int) -> Point:
@@ -3861,7 +3959,7 @@ def gtk4_origin(window: Box, frame: Box, scale: int) -> Point:
 
 def restore_accessibility() -> None:
     """Put the desktop's setting back, if a run that switched it on was killed."""
-    if SWITCHED_ON.exists() and not is_running(int(SWITCHED_ON.read_text() or 0), SWITCHED_ON.stat().st_mtime + 2):
+    if SWITCHED_ON.exists() and not is_running(int(SWITCHED_ON.read_text() or 0), SWITCHED_ON.stat().st_mtime):
         Atspi().switch_off()
 
 
@@ -3899,7 +3997,7 @@ class X11:
         self.camera = Camera()
         self.tree = cast(Tree, Shield(Atspi()))
 
-    def property(self, window: Any, name: str) -> list[int]:
+    def read_property(self, window: Any, name: str) -> list[int]:
         """Read a window's property."""
         found = window.get_property(self.display.get_atom(name), 0, 0, 4096)
         return list(found.value) if found else []
@@ -3913,9 +4011,9 @@ class X11:
         """List the windows, front to back."""
         from Xlib.error import XError
 
-        active = self.property(self.root, "_NET_ACTIVE_WINDOW")
+        active = self.read_property(self.root, "_NET_ACTIVE_WINDOW")
         windows = []
-        for number in reversed(self.property(self.root, "_NET_CLIENT_LIST_STACKING")):
+        for number in reversed(self.read_property(self.root, "_NET_CLIENT_LIST_STACKING")):
             with suppress(XError):  # It has just closed.
                 windows.append(self.describe(number, focused=number in active))
         return windows
@@ -3925,9 +4023,9 @@ class X11:
         window = self.display.create_resource_object("window", number)
         size = window.get_geometry()
         corner = self.root.translate_coords(window, 0, 0)
-        states = self.property(window, "_NET_WM_STATE")
-        title = self.property(window, "_NET_WM_NAME") or self.property(window, "WM_NAME")
-        left, right, top, bottom = self.property(window, "_GTK_FRAME_EXTENTS") or (0, 0, 0, 0)  # Its own shadow.
+        states = self.read_property(window, "_NET_WM_STATE")
+        title = self.read_property(window, "_NET_WM_NAME") or self.read_property(window, "WM_NAME")
+        left, right, top, bottom = self.read_property(window, "_GTK_FRAME_EXTENTS") or (0, 0, 0, 0)  # Its own shadow.
         return Window(
             id=number,
             pid=self.pid_of(number),
@@ -3937,7 +4035,7 @@ class X11:
             focused=focused,
             hidden=self.display.get_atom("_NET_WM_STATE_HIDDEN") in states,
             modal=self.display.get_atom("_NET_WM_STATE_MODAL") in states,
-            owner=next(iter(self.property(window, "WM_TRANSIENT_FOR")), 0),
+            owner=next(iter(self.read_property(window, "WM_TRANSIENT_FOR")), 0),
         )
 
     def activate(self, window: Window) -> None:
@@ -3983,7 +4081,7 @@ class X11:
             with suppress(XError):  # It has just closed.
                 attributes = child.get_attributes()
                 is_open = attributes.override_redirect and attributes.map_state == X.IsViewable
-                if is_open and tooltip not in self.property(child, "_NET_WM_WINDOW_TYPE"):
+                if is_open and tooltip not in self.read_property(child, "_NET_WM_WINDOW_TYPE"):
                     popups.append(self.describe(child.id, focused=False))
         return [popup for popup in popups if min(popup.box.width, popup.box.height) > SMALLEST_POPUP]
 
@@ -4008,7 +4106,7 @@ class X11:
         run_program("xdotool", "mousemove", *point)
 
     def click(self, point: Point, button: str, times: int) -> None:
-        """Click at a point. Notches that come faster than frames can leave a GTK 4 list laid out wrongly, or blank."""
+        """Click at a point. The delay is for the wheel: a faster one can leave a GTK 4 list blank."""
         run_program("xdotool", "mousemove", *point, "click", "--delay", 40, "--repeat", times, X_BUTTONS[button])
 
     def scroll(self, point: Point, notches: int) -> None:
@@ -4203,7 +4301,7 @@ class Xa11yWorker:
             self.pipe.send(parent.handle)
             with suppress(xa11y.XA11yError):  # It has just gone.
                 for child in self.send(parent.handle, self.nodes[parent.handle].children(), pane, unopened):
-                    if not child.unseen and (whole or "off screen" not in child.states):
+                    if child.handle not in unopened and (whole or "off screen" not in child.states):
                         (lists if child.role in LISTS else queue).append((child, pane))
 
     def send(self, path: str, nodes: list["xa11y.Element"], pane: Box | None, unopened: set[str]) -> list[Element]:
@@ -4215,7 +4313,7 @@ class Xa11yWorker:
             element = xa11y_element(node, f"{path}/{index}")
             if pane and not (node.visible and pane.overlaps(element.box)):
                 element.states.append("off screen")
-            element.unseen = int(element.handle in unopened)
+            element.unseen = int(element.handle in unopened)  # How many rows it has is not known.
             self.nodes[element.handle] = node
             elements.append(element)
         self.pipe.send(elements)
@@ -4241,17 +4339,9 @@ class Xa11yWorker:
 
 def frame_among(nodes: list["xa11y.Element"], window: Window) -> "xa11y.Element | None":
     """Find the node that has a window's title or place. A dialog or a sheet is within the node of its owner."""
-
-    def fits(node: "xa11y.Element") -> bool:
-        box = box_of(node)
-        return node.name == window.title or box.around(window.box).area < 1.3 * min(box.area, window.box.area)
-
-    def misfit(node: "xa11y.Element") -> tuple[bool, int]:
-        return node.name != window.title, sum(abs(ours - theirs) for ours, theirs in zip(window.box, box_of(node)))
-
     frames = [node for node in nodes if node.role in XA11Y_FRAMES]
-    if fitting := list(filter(fits, frames)):
-        return min(fitting, key=misfit)
+    if fitting := [node for node in frames if node.name == window.title or box_of(node).is_about(window.box)]:
+        return min(fitting, key=lambda node: window.misfit(node.name, box_of(node)))
     return frame_among([child for frame in frames for child in frame.children()], window) if frames else None
 
 
@@ -4404,7 +4494,7 @@ class Xa11y:
         if not self.is_installed:
             return "xa11y has no build for this machine, so windows are read by sight"
         if fault := self.request("check", seconds=WORKER_START_SECONDS):
-            fix = "Mend the system's accessibility service, or reinstall xa11y. Until then windows are read by sight."
+            fix = "Fix the system's accessibility service, or reinstall xa11y. Until then windows are read by sight."
             raise ToolError(f"{fault}. {fix}")
         return "xa11y"
 
@@ -4422,7 +4512,7 @@ class Xa11y:
 
     def set_text(self, element: Element, text: str) -> bool:
         """Replace a field's text, or a slider's or a number field's value."""
-        if element.role == "slider" or element.is_number:
+        if element.takes_number():
             return self.act(element, "set_numeric_value", number_of(text) or 0.0)
         return self.act(element, "set_value", text)
 
@@ -4722,12 +4812,12 @@ class Win32:
 
     def key(self, chord: str) -> None:
         """Press keys together. Letters and digits go by their codes, since pyautogui finds none on a Russian layout."""
-        *held, last = keys_of(chord)
+        *modifiers, last = keys_of(chord)
         code = ord(last.upper()) if re.fullmatch("[a-z0-9]", last) else WIN32_EXTENDED.get(last)
         is_off_layout = len(last) == 1 and self.user32.VkKeyScanW(ord(last)) & NO_KEY == NO_KEY
         if not code and (is_off_layout or not self.gui.isValidKey(last)):
             raise ToolError(f"this keyboard has no key {last!r}. Use type.")
-        with self.gui.hold(["win" if key == "super" else key for key in held]):
+        with self.gui.hold(["win" if key == "super" else key for key in modifiers]):
             if code:
                 scan = self.user32.MapVirtualKeyW(code, MAPVK_VK_TO_VSC)
                 extended = KEYEVENTF_EXTENDEDKEY if last in WIN32_EXTENDED else 0
@@ -4964,9 +5054,9 @@ class MacOs:
 
     def key(self, chord: str) -> None:
         """Press keys together. The release has no modifiers, or the system would take them to be still held."""
-        *held, last = keys_of(chord)
+        *modifiers, last = keys_of(chord)
         masks = {"ctrl": "Command", "super": "Command", "alt": "Alternate", "shift": "Shift"}
-        flags = sum({getattr(self.quartz, f"kCGEventFlagMask{masks[key]}") for key in held})
+        flags = sum({getattr(self.quartz, f"kCGEventFlagMask{masks[key]}") for key in modifiers})
         code = self.key_code(last)
         for is_down in (True, False):
             self.post(self.quartz.CGEventCreateKeyboardEvent(None, code, is_down), flags if is_down else 0)
@@ -5048,14 +5138,14 @@ class WindowClosedError(ToolError):
     """The window that was being worked on has gone."""
 
 
-def changes(state: Callable[[], object], before: object, seconds: float) -> bool:
+def await_change(state: Callable[[], object], before: object, seconds: float) -> bool:
     """Wait for a state to differ from how it was, and tell whether it came to."""
     return poll(lambda: state() != before, seconds)
 
 
 def settle(state: Callable[[], object], quiet: float = 0.15) -> None:
     """Wait until a state has held for `quiet` seconds, or for 2 s if it never does."""
-    poll(lambda: not changes(state, state(), quiet), 2)
+    poll(lambda: not await_change(state, state(), quiet), 2)
 
 
 # ── From a tree to a map ──
@@ -5065,13 +5155,12 @@ NAMED_BY_LABEL = (*FIELDS, "combo box", "date editor", "slider")
 LABELS = ("label", "text", "static")
 ALIGNED = 10  # Left edges nearer than this many pixels are in one column.
 
+Census = Counter[tuple[str, str]]  # How often each role and name occurs.
 
-def tidy(parent: Element, viewport: Box | None = None, *, whole: bool = False) -> Counter[tuple[str, str]]:
-    """Make a tree fit to be a map. Return how often each role and name occurs in it."""
-    if parent.is_pressable():  # Its menu may hang outside the pane.
-        viewport = None
-    elif (is_scrolling(parent) or (parent.role == "list" and parent.unseen)) and min(parent.box[2:]) > 0:
-        viewport = parent.box
+
+def tidy(parent: Element, viewport: Box | None = None, *, whole: bool = False) -> Census:
+    """Make a tree fit to be a map: drop what is off screen or repeated, sort it, and name fields and twins."""
+    viewport = viewport_within(parent, viewport)
     for child in parent.children:
         confine(child, viewport, is_away="off screen" in parent.states)
     kept = [child for child in parent.children if whole or "off screen" not in child.states]
@@ -5079,9 +5168,21 @@ def tidy(parent: Element, viewport: Box | None = None, *, whole: bool = False) -
     parent.children = sorted(child for child in kept if not repeats_name(child, parent))
     name_fields(parent)
     pass_name_down(parent)
-
     counts = {child: tidy(child, viewport, whole=whole) for child in parent.children}
     fill_in_value(parent)
+    return tell_twins_apart(parent, counts)
+
+
+def viewport_within(element: Element, outer: Box | None) -> Box | None:
+    """Give the box outside which an element's children do not show, if there is one."""
+    if element.is_pressable():  # Its menu may hang outside the pane.
+        return None
+    is_pane = is_scrolling(element) or (element.role == "list" and element.unseen)
+    return element.box if is_pane and min(element.box.width, element.box.height) > 0 else outer
+
+
+def tell_twins_apart(parent: Element, counts: dict[Element, Census]) -> Census:
+    """Give a row to each element that is alone under its child of `parent`, but has a twin under another."""
     total = Counter([(parent.role, parent.name)])
     for within in counts.values():
         total.update(within)
@@ -5133,7 +5234,7 @@ def texts_within(entry: Element, elements: Iterable[Element]) -> list[Element]:
 
 def name_fields(parent: Element) -> None:
     """Name each unnamed field after the label before it. One found by sight must be beside or under that label."""
-    filled = [child for child in parent.children if child.value and not child.handle]
+    filled = [child for child in parent.children if child.value and child.is_by_sight()]
     contents = {text for entry in filled for text in texts_within(entry, parent.children)}
     for label, element in pairwise(child for child in parent.children if child not in contents):
         if element.name or element.role not in NAMED_BY_LABEL or label.role not in LABELS:
@@ -5203,11 +5304,6 @@ LARGEST_SEARCHED = 1600 * 1000  # Pixels. A larger window is shrunk, to find whe
 IDEOGRAPHS = re.compile("[\u2e80-\u9fff]")
 
 
-def crop(pixels: "Pixels", box: Box) -> "Pixels":
-    """Cut a box out of a picture."""
-    return pixels[max(0, box.y) : max(0, box.y + box.height), max(0, box.x) : max(0, box.x + box.width)]
-
-
 def ink_of(grey: "Pixels") -> "Pixels":
     """Take away backgrounds and long lines, and leave what is written or drawn on them."""
     import cv2
@@ -5267,15 +5363,17 @@ def frames_among(boxes: list[Box], edges: "Pixels") -> list[Box]:
     import numpy
 
     frames = [box for box in set(boxes) if box.width > 2 * box.height and is_frame(box, edges)]
-    x, y, width, height = numpy.array(frames).reshape(-1, 4).T
+    lefts, tops, widths, heights = numpy.array(frames).reshape(-1, 4).T
     kept = []
     is_taken = numpy.zeros(len(frames), bool)
-    for index in numpy.argsort(-width * height):
+    for index in numpy.argsort(-widths * heights):
         frame = frames[index]
-        across, down = abs(x + width // 2 - frame.centre[0]), abs(y + height // 2 - frame.centre[1])
+        across, down = abs(lefts + widths // 2 - frame.centre[0]), abs(tops + heights // 2 - frame.centre[1])
         is_inside = (across < frame.width / 2) & (down < frame.height / 2)
-        is_selection = (down < BORDERS / 2) & (x < frame.x + frame.height / 2)
-        if not is_taken[index] and not (is_inside & ~is_selection & (height < frame.height - BORDERS)).any():
+        # Selected text looks like a lower frame, at the left end of its field.
+        is_selection = (down < BORDERS / 2) & (lefts < frame.x + frame.height / 2)
+        holds_lower_frame = (is_inside & ~is_selection & (heights < frame.height - BORDERS)).any()
+        if not is_taken[index] and not holds_lower_frame:
             kept.append(frame)
             is_taken |= is_inside
     return kept
@@ -5309,9 +5407,10 @@ def without_underline(pixels: "Pixels", ink: "Pixels", place: Box) -> "Pixels":
     blots = sorted(blots_in(inked), key=lambda blot: blot.y + blot.height)
     for blot in blots:
         letter = blots[len(blots) // 2]  # Most stand on the baseline.
-        is_line = blot.y >= letter.y + letter.height and blot.height <= place.height / 10 < blot.width / 2
+        is_below = blot.y >= letter.y + letter.height
+        is_line = blot.height <= place.height / 10 and blot.width > place.height / 5
         above = Box(blot.x + 1, place.height // 3, blot.width - 2, blot.y - place.height // 3)
-        if is_line and crop(inked, above).any():
+        if is_below and is_line and crop(inked, above).any():
             crop(word, blot)[:] = numpy.median(word, axis=(0, 1))
     return word
 
@@ -5439,7 +5538,8 @@ def has_arrow(frame: Box, ink: "Pixels") -> bool:
     end = frame._replace(x=frame.x + frame.width - frame.height, width=frame.height).grown(-3, -3)
     inked = (crop(ink, end) > 2 * INK).astype("uint8")
     mark = max(blots_in(inked), default=None)
-    if not mark or not mark.width > 1.3 * mark.height > frame.height / 6:
+    is_flat = mark and mark.width > 1.3 * mark.height
+    if not mark or not is_flat or mark.height < frame.height / 8:  # A lower one is a dash.
         return False
     rows = crop(inked, mark)
     return bool(rows[:2, 0].any() and rows[:2, -1].any() and rows[-1].sum() <= mark.width / 2)
@@ -5469,8 +5569,8 @@ def elements_in(pixels: "Pixels", ocr: Ocr) -> list[Element]:
     texts = texts_in(pixels, ink, outlines, frames, ocr)
     outlines += bare_marks(ink, outlines + [text.box for text in texts])
     icons = [icon_in(outline, texts, ink) for outline in outlines]
-    fields = [field_in(frame, texts, ink) for frame in frames]
-    return texts + [element for element in icons + fields if element]
+    entries = [field_in(frame, texts, ink) for frame in frames]
+    return texts + [element for element in icons + entries if element]
 
 
 # ── Templates ──
@@ -5574,7 +5674,7 @@ class Snapshot:
     def is_in_popup(self, element: Element) -> bool:
         """Tell whether an element is part of an open menu or list, as against lying under one."""
         popup = next((box for box in self.window.popups if box.holds(element.box.centre)), None)
-        if not popup or not element.handle or "menu" in element.role:
+        if not popup or element.is_by_sight() or "menu" in element.role:
             return bool(popup)
         holders = (holder for holder in self.elements if popup.area / 2 < holder.box.area <= popup.area)
         return any(popup.holds(holder.box.centre) and element in holder.walk() for holder in holders)
@@ -5650,9 +5750,7 @@ class Grants:
         if not self.session.config.yes:
             return False
         jobs = [job for job in self.session.log.of(JobEvent) if window.pid in job.pids]  # Chromium overwrites its tag.
-        return job_tag(window.pid).startswith(self.session.id) or any(
-            is_running(window.pid, job.time + 2) for job in jobs
-        )
+        return job_tag(window.pid).startswith(self.session.id) or any(is_running(window.pid, job.time) for job in jobs)
 
     def select(self, text: str) -> Window:
         """Find a window by id, title or program, waiting for one that is just opening, and ask for its grant."""
@@ -5680,6 +5778,14 @@ class Grants:
         ours = {0, os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
         if window.pid in ours or self.platform.is_terminal(window):
             raise ToolError("DENIED: no input goes to a terminal, the agent's own window, or one of unknown owner.")
+
+
+def identity_of(element: Element, window: Box, ordinal: int) -> object:
+    """Give what lasts of an element, to tell it from those of the same role, name and row."""
+    if element.role.endswith("cell") or (element.name and element.is_by_sight()):  # These have only their order.
+        return ordinal
+    x, y = element.box.relative_to(window).centre
+    return element.handle or (x // 8, y // 8, element.shape)
 
 
 class Observer:
@@ -5772,7 +5878,7 @@ class Observer:
             raise ToolError("UNRESPONSIVE: the application does not answer. Wait, and look again.")
         if sum(element.is_listed() for element in root.walk()) <= 1:
             return Snapshot(self.window, (), complete)
-        elements = self.index(root, whole=whole)
+        elements = self.give_refs(root, whole=whole)
         return Snapshot(self.window, elements, complete, sum(element.unseen for element in elements))
 
     def with_sight(self, snapshot: Snapshot, within: Box | None = None) -> Snapshot:
@@ -5783,7 +5889,7 @@ class Observer:
         found = elements_in(photo.part(area), self.ocr)
         for element in found:
             element.box = element.box.moved(area.x, area.y)
-        added = self.index(sight_tree(self.window, found, in_tree))
+        added = self.give_refs(sight_tree(self.window, found, in_tree))
         # Text at the left of a frame is a field's only if the frame has a label. Else it is a row of a list.
         added = tuple(element for element in added if element.name or not element.value)
         return replace(snapshot, window=self.window, elements=in_tree + added, photo=photo)
@@ -5794,19 +5900,16 @@ class Observer:
         blind = snapshot.blind_area()
         return self.with_sight(snapshot, blind if snapshot.elements else None) if blind else snapshot
 
-    def index(self, root: Element, *, whole: bool = False) -> tuple[Element, ...]:
+    def give_refs(self, root: Element, *, whole: bool = False) -> tuple[Element, ...]:
         """Tidy a tree and give out refs. An element keeps its ref only while it keeps its role, name and row."""
         tidy(root, whole=whole)
         elements = root.descendants()
-        met: Counter[object] = Counter()
+        alike: Counter[object] = Counter()
         for element in elements:
             likeness = self.window.id, element.role, element.name, element.row
-            met[likeness] += 1
-            x, y = element.box.relative_to(root.box).centre
-            place = element.handle or (x // 8, y // 8, element.shape)
-            if element.role.endswith("cell") or (element.name and not element.handle):  # Their names must do.
-                place = met[likeness]
-            element.ref = self.refs.setdefault((likeness, place), f"e{len(self.refs) + 1}")
+            alike[likeness] += 1
+            identity = likeness, identity_of(element, root.box, ordinal=alike[likeness])
+            element.ref = self.refs.setdefault(identity, f"e{len(self.refs) + 1}")
         return tuple(elements)
 
     def state(self, *, with_pixels: bool = False, with_focus: bool = True) -> object:
@@ -5871,6 +5974,7 @@ LABEL_REACH = 4  # A click on a label goes to its field if that is within this m
 SCALE = 1000  # A point is given from 0 to this, across a picture.
 
 
+# One step of `act`. Its docstring is what the model reads.
 @dataclass
 class Step:
     """target: a name, or menu path A > B. x, y: 0-1000 across the image. type: sets a field, drop-down or cell (B7)
@@ -5914,10 +6018,10 @@ class Step:
 
     def chord(self) -> str:
         """Read the keys in `text`, however they are spelt."""
-        *held, last = [KEY_SPELLINGS.get(key, key) for key in keys_of(re.sub("[_ ]", "", self.text.lower()))]
-        if not {*held} <= {"alt", "ctrl", "shift", "super"} or not re.fullmatch(f".|{KEY_NAMES}", last):
+        *modifiers, last = [KEY_SPELLINGS.get(key, key) for key in keys_of(re.sub("[_ ]", "", self.text.lower()))]
+        if not {*modifiers} <= {"alt", "ctrl", "shift", "super"} or not re.fullmatch(f".|{KEY_NAMES}", last):
             raise ToolError(f"NOT_FOUND: {self.text!r} is no key. Give one like ctrl+s, f5, enter or pagedown.")
-        return "+".join([*sorted(held), last])
+        return "+".join([*sorted(modifiers), last])
 
     def destination(self) -> "Step":
         """Give a step whose target is where this drag ends."""
@@ -5947,7 +6051,7 @@ def as_seen(name: str) -> str:
     return plain_name(name.lstrip("✓√ ")).translate(LOOK_ALIKES)
 
 
-def names_of(step: Step, elements: Sequence[Element]) -> list[Element]:
+def elements_named(step: Step, elements: Sequence[Element]) -> list[Element]:
     """Pick the elements that a step names exactly."""
     if step.ref:
         return [element for element in elements if element.ref == step.ref]
@@ -5955,10 +6059,11 @@ def names_of(step: Step, elements: Sequence[Element]) -> list[Element]:
         return [element for element in elements if [element.role, element.name, element.row] == step.was]
     name = plain_name(step.path[-1])
     named = [element for element in elements if plain_name(element.name) == name or element.ref == step.target]
-    seen = [element for element in elements if not element.handle]
-    hints = [element for element in named if element in seen and element.name.endswith(("...", "…"))]
-    if len(hints) < len(named) and not step.target.endswith(("...", "…")):  # Sight has no roles to tell them by.
-        return [element for element in named if element not in hints]
+    seen = [element for element in elements if element.is_by_sight()]
+    # By sight, only its ellipsis tells the placeholder "Search..." from the button "Search".
+    placeholders = [element for element in named if element in seen and element.name.endswith(("...", "…"))]
+    if len(placeholders) < len(named) and not step.target.endswith(("...", "…")):
+        return [element for element in named if element not in placeholders]
     return named or [element for element in seen if as_seen(element.name) == as_seen(name)]
 
 
@@ -5970,22 +6075,22 @@ def field_of(element: Element, snapshot: Snapshot) -> Element | None:
         return element
     if element.is_pressable():
         return None
-    fields = [other for other in snapshot.elements if other.role in NAMED_BY_LABEL]
-    found = next((other for other in reversed(fields) if other.box.holds(element.box.centre)), None)
+    entries = [other for other in snapshot.elements if other.role in NAMED_BY_LABEL]
+    found = next((other for other in reversed(entries) if other.box.holds(element.box.centre)), None)
     if not found and element.role in LABELS:
-        found = field_after(element, fields, snapshot)
+        found = field_after(element, entries, snapshot)
     return found and field_of(found, snapshot)
 
 
-def field_after(label: Element, fields: list[Element], snapshot: Snapshot) -> Element | None:
+def field_after(label: Element, entries: list[Element], snapshot: Snapshot) -> Element | None:
     """Find the field that is next on a label's line, with nothing between them, or else the one just under it."""
-    leaves = [other for other in snapshot.elements if other.is_listed() and not other.children]
-    on_line = [other for other in fields + leaves if other.box.is_on_line_of(label.box)]
+    plain = [other for other in snapshot.elements if other.is_listed() and not other.children]
+    on_line = [other for other in entries + plain if other.box.is_on_line_of(label.box)]
     beside = [other for other in on_line if other.box.x > label.box.centre[0]]
     nearest = min(beside, key=lambda other: other.box.x, default=None)
-    if nearest in fields:
+    if nearest in entries:
         return nearest
-    in_column = [other for other in fields if abs(other.box.x - label.box.x) < ALIGNED]
+    in_column = [other for other in entries if abs(other.box.x - label.box.x) < ALIGNED]
     return next((other for other in in_column if 0 < other.box.y - label.box.y < 3 * label.box.height), None)
 
 
@@ -6000,20 +6105,20 @@ def clickable(named: list[Element]) -> list[Element]:
     """Of namesakes, prefer buttons, and then fields. By sight a frame that is far from the word may be no field."""
     words = [element.box for element in named if element.role == "text"]
     reaches = [word.grown(LABEL_REACH * word.height, word.height) for word in words]
-    fields = [part for part in named if part.is_field() and (not words or any(map(part.box.overlaps, reaches)))]
-    return [*filter(Element.is_pressable, named)] or fields or [part for part in named if not part.is_field()]
+    entries = [part for part in named if part.is_field() and (not words or any(map(part.box.overlaps, reaches)))]
+    return [*filter(Element.is_pressable, named)] or entries or [part for part in named if not part.is_field()]
 
 
 def candidates(step: Step, snapshot: Snapshot) -> list[Element]:
     """Pick what a step may mean. Controls come before labels, and items before their holders."""
-    named = names_of(step, snapshot.elements)
+    named = elements_named(step, snapshot.elements)
     if step.do in ("type", "key"):
         own = [element for element in named if element.role in SETTABLE]
         reached = [field_of(element, snapshot) for element in own or named]
         found = list(dict.fromkeys(filter(None, reached)))
         return found if found or step.do == "type" else named
     if isinstance(step, OpenMenu) or len(step.path) > 1:
-        named = [element for element in named if "menu" in element.role or not element.handle]
+        named = [element for element in named if "menu" in element.role or element.is_by_sight()]
     if len(step.path) > 1:
         named = [*filter(snapshot.is_in_popup, named)] or named
     named = clickable(named or showing_option(step, snapshot))
@@ -6028,7 +6133,7 @@ def locate(step: Step, snapshot: Snapshot) -> Element:
     if len(found) > 1:
         lines = [f"{element.ref} {element}" for element in found[:20]]
         raise ToolError("\n".join(["AMBIGUOUS_TARGET: use a ref:", *lines]))
-    if not found and step.do == "type" and names_of(step, snapshot.elements):
+    if not found and step.do == "type" and elements_named(step, snapshot.elements):
         raise ToolError("NOT_FOUND: that is no field, and leads to none. To type at the caret, give no target.")
     if not found:
         raise ToolError(f"{'STALE_REF' if step.ref else 'NOT_FOUND'}: no such control shows now. Look again.")
@@ -6049,7 +6154,8 @@ def is_fresh(point: Point, shown: Photo, now: Photo, clicked: list[Point]) -> bo
     """
     if (shown.window_id, shown.pixels.shape) != (now.window_id, now.pixels.shape) or not now.area.holds(point):
         return False
-    faint, caret_width, reach = 127, 2, 40
+    faint = 127  # Of 255. A smaller change is only a highlight.
+    caret_width, reach = 2, 40  # Pixels. A click's marks are within that reach.
     line = Box(0, point[1] - now.area.y - 12, now.area.width, 24)
     changed = (abs(crop(shown.pixels, line).astype(int) - crop(now.pixels, line)) > faint).any(axis=(0, 2))
     for x, _ in (earlier for earlier in clicked if earlier != point):
@@ -6074,6 +6180,9 @@ def cell_place(name: str) -> tuple[int, int] | None:
 
 
 # ── Risk ──
+
+
+Risks = dict[str, str]  # Each control or key that is sensitive, with what it would act on.
 
 
 class Words(NamedTuple):
@@ -6140,7 +6249,7 @@ MESSAGE_TEXTS = 8  # A window with more texts than this is no mere message.
 NO_BUTTONS = ("menu item", "check box", "checkbox", "radio button")
 SUBJECTS = 10  # A question names this many files, or fields.
 PASSWORD = re.compile("(?i)password|passwort|mot de passe|contraseña|密码|パスワード")
-LETTER = "[a-zß-ÿ]"  # Of the scripts that put spaces between their words.
+LETTER = "[a-zß-ÿ]"  # Of the languages above. Unlike WORD, it lets a digit or an underscore end a word.
 ONLY_OPENS = re.compile(  # The name of a dialog for searching, which has a risky word in it.
     r"(?i)(find|search|suchen|rechercher|buscar) (and|&|und|et|y) \w+|查找[和与]替换|検索と置換"
 )
@@ -6172,17 +6281,18 @@ def risky_words(text: str, *, in_dialog: bool = False, on_button: bool = True) -
     return [match[0].lower() for match in any_of(*kinds).finditer(ONLY_OPENS.sub("", text))]
 
 
-def risks(step: Step, target: Element | None, snapshot: Snapshot, shortcuts: Shortcuts) -> dict[str, str]:
-    """Name what makes a step sensitive, each with its context: the controls that it would press, or its key."""
+def risks(step: Step, target: Element | None, snapshot: Snapshot, shortcuts: Shortcuts) -> Risks:
+    """Name what makes a step sensitive: the controls that it would press, or its key."""
     chord = chord_sent(step, target)
     focus = target or snapshot.focused()
     reachable = snapshot.uncovered() if target and snapshot.is_in_popup(target) else snapshot.elements
-    buttons = [element for element in reachable if element.is_pressable() or not element.handle]
+    buttons = [element for element in reachable if element.is_pressable() or element.is_by_sight()]  # Any may be one.
     pressed = pressed_by_pointer(step, target, buttons) + pressed_by_keys(step, chord, focus, buttons)
     found = risky_controls(pressed, snapshot)
     if target and "unsure" in target.states:
         found[target.name] = "(OCR is unsure of this)"
-    elif target and not target.handle and risky_words(step.path[-1]) and not risky_words(target.name):  # A misreading.
+    elif target and target.is_by_sight() and risky_words(step.path[-1]) and not risky_words(target.name):
+        # OCR may have misread it.
         found |= risky_controls([replace(target, name=step.path[-1])], snapshot)
     is_in_text = focus and focus.role in (*FIELDS, "paragraph")
     if re.fullmatch(shortcuts.risky, chord) or (chord == "delete" and not is_in_text):
@@ -6228,10 +6338,10 @@ def activated(buttons: list[Element], focus: Element | None, *, by_enter: bool) 
     return pressed
 
 
-def risky_controls(pressed: list[Element], snapshot: Snapshot) -> dict[str, str]:
+def risky_controls(pressed: list[Element], snapshot: Snapshot) -> Risks:
     """Keep the controls with a risky name, each with what it would act on."""
     question = question_in(snapshot)
-    is_dialog = bool(snapshot.window.owner or snapshot.window.modal)
+    is_dialog = snapshot.window.is_dialog()
     found = {}
     for control in pressed:
         if any_of("agrees").match(control.name) and risky_words(question):
@@ -6259,8 +6369,8 @@ def subject_of(control: Element | None, snapshot: Snapshot) -> str:
     sends = control and any_of("sends").search(control.name)
     if snapshot.selected() and not sends:
         return ", ".join(snapshot.selected()[:SUBJECTS])
-    page = next((element for element in snapshot.elements if element.role == "document web"), None)
-    scope = page.walk() if page else snapshot.elements  # A browser's address bar is no part of its form.
+    document = next((element for element in snapshot.elements if element.role == "document web"), None)
+    scope = document.walk() if document else snapshot.elements  # A browser's address bar is no part of its form.
     filled = [element for element in scope if element.role in NAMED_BY_LABEL and element.value]
     return "; ".join(f"{entry.name} {compact_json(entry.value[:ROW_SHOWN])}".strip() for entry in filled[-SUBJECTS:])
 
@@ -6275,6 +6385,7 @@ def conceal_password(log: Log, step: Step, targets: Iterable[Element | None]) ->
 # ── Finding a target in a live window ──
 
 SCROLL_SECONDS = 20
+FAR_AWAY = -1_000_000  # GTK 3 puts a hidden row further left than this.
 NOTCH = 120  # No toolkit scrolls by more pixels for a notch of the wheel.
 QUICK_SECONDS, TARGET_SECONDS = 0.3, 2  # How long a target is awaited before it is sought off screen, and in all.
 
@@ -6307,7 +6418,7 @@ class Hand:
         is_covered = any(cover.holds(point) for cover in window.covers)
         return not is_covered or any(popup.holds(point) for popup in window.popups)
 
-    def claim(self, *points: Point) -> None:
+    def prepare_input(self, *points: Point) -> None:
         """Make sure that input will go to our window, at some points too, since it is about to be sent."""
         self.observer.focus()
         if not all(map(self.can_reach, points)):
@@ -6316,7 +6427,7 @@ class Hand:
 
     def click(self, point: Point, button: Literal["left", "right"] = "left", times: int = 1) -> None:
         """Click at a point."""
-        self.claim(point)
+        self.prepare_input(point)
         self.platform.click(point, button, times)
 
     def press(self, target: Element) -> None:
@@ -6341,7 +6452,7 @@ class Hand:
 
     def scroll(self, point: Point, notches: int) -> None:
         """Turn the wheel."""
-        self.claim(point)
+        self.prepare_input(point)
         self.platform.scroll(point, notches)
 
     def scroll_until(self, is_there: Callable[[], object], view: Box, *, down: bool = True) -> None:
@@ -6357,25 +6468,25 @@ class Hand:
             while is_moving and not is_there() and time.monotonic() < deadline:
                 before = pixels()
                 self.scroll(view.centre, notches)
-                changes(pixels, before, 0.5)
+                await_change(pixels, before, 0.5)
                 settle(pixels, 0.1)
                 is_moving = pixels() != before
 
     def drag(self, start: Point, end: Point, stops: int = 5) -> None:
         """Drag by way of some stops, since an application knows a drag only by the moves in it."""
-        self.claim(start, end)
+        self.prepare_input(start, end)
         across, down = end[0] - start[0], end[1] - start[1]
         self.platform.drag([(start[0] + across * n // stops, start[1] + down * n // stops) for n in range(stops + 1)])
 
     def keys(self, *chords: str) -> None:
         """Press some chords in turn."""
-        self.claim()
+        self.prepare_input()
         for chord in chords:
             self.platform.key(chord)
 
     def write(self, text: str, afterwards: ExitStack) -> None:
         """Type at the focus. A paste's text stays on the clipboard until `afterwards` closes."""
-        self.claim()
+        self.prepare_input()
         if text:
             self.platform.write(text, afterwards)
 
@@ -6396,8 +6507,12 @@ class Finder:
         if step.do in ("type", "key"):
             self.observer.focus()  # Only then does the tree tell which control has the focus.
         snapshot = self.observer.observe()
+        return snapshot, self.pointed_at(step, snapshot)
+
+    def pointed_at(self, step: Step, snapshot: Snapshot) -> Element | None:
+        """Find what is at a step's point, if it has one."""
         if step.x is None or step.y is None:
-            return snapshot, None
+            return None
         now = self.observer.uncovered_photo()
         point = point_in(now.area, step.x, step.y)
         if not self.memory.shown or not is_fresh(point, self.memory.shown, now, self.clicked):
@@ -6405,8 +6520,15 @@ class Finder:
         self.clicked.append(point)
         target = element_for(point, snapshot)
         if step.do == "type":
-            return snapshot, field_of(element_at(snapshot.elements, point) or target, snapshot) or target
-        return snapshot, target
+            return field_of(element_at(snapshot.elements, point) or target, snapshot) or target
+        return target
+
+    def end_of(self, drag: Step, snapshot: Snapshot) -> Element:
+        """Find where a drag ends. Nothing is scrolled to, since that would move its start."""
+        end = drag.destination()
+        if pointed := self.pointed_at(end, snapshot):
+            return pointed
+        return locate(end, snapshot if candidates(end, snapshot) else self.observer.with_sight(snapshot))
 
     def sheet_cell(self, step: Step, snapshot: Snapshot) -> Element | None:
         """Fetch the cell whose address a step gives, if the window has a sheet and does not show that cell."""
@@ -6457,7 +6579,7 @@ class Finder:
         if self.observer.platform.tree.reveal(target) and poll(in_view, 1):
             settle(self.observer.state)
         elif pane := pane_of(target, whole):
-            is_below = target.box.y > pane.box.y or target.box.x < -SHEET_SIZE  # GTK 3 puts a hidden row far away.
+            is_below = target.box.y > pane.box.y or target.box.x < FAR_AWAY
             Hand(self.observer).scroll_until(in_view, wheel_area(pane), down=is_below)
         return in_view()
 
@@ -6532,6 +6654,7 @@ def wheel_area(pane: Element) -> Box:
 # ── Typing ──
 
 DOTS = re.compile("[●•∙·*]{2,}")
+PLAIN_NUMBER = re.compile(r"-?\d+(\.\d+|,\d\d?)?\D*")  # With any unit. 1,000 could be either of two.
 LIKE_ENOUGH = 0.8  # How much of what was typed OCR must read back.
 STRAY_MARKS = 2  # OCR may take a field's arrow or icon for this many characters.
 LEAST_SHOWN = 12  # Any field shows this many characters of a long text.
@@ -6569,7 +6692,7 @@ class Typist:
 
     def fill(self, text: str) -> str:
         """Do what this kind of field needs."""
-        if not self.target.handle:
+        if self.target.is_by_sight():
             return self.fill_by_sight(text)
         ways = {"combo box": self.choose, "date editor": self.fill_date, "sheet cell": self.fill_cell}
         return ways.get(self.target.role, self.fill_field)(text)
@@ -6589,12 +6712,12 @@ class Typist:
 
     def confirm(self, is_right: Callable[[str], bool]) -> str:
         """Wait for the field to hold the right text, and fail if it keeps another."""
-        poll(lambda: (held := self.value()) is None or is_right(held), 4)
+        poll(lambda: (shown := self.value()) is None or is_right(shown), 4)
         settle(self.value, 0.02)
-        held = self.value()
-        if held is not None and not is_right(held):
-            raise ToolError(f"the field now holds {held!r}.")
-        return "delivered" if held is None else "verified"
+        shown = self.value()
+        if shown is not None and not is_right(shown):
+            raise ToolError(f"the field now holds {shown!r}.")
+        return "delivered" if shown is None else "verified"
 
     def spot(self) -> Point:
         """Choose where to click a field: left of its middle, clear of any buttons that change its number."""
@@ -6612,7 +6735,7 @@ class Typist:
         self.observer.focus()
         if target.role == "sheet cell":
             self.select_cell()
-        elif not target.handle:
+        elif target.is_by_sight():
             self.focus_by_sight()
         elif not self.has_focus() and not (self.tree.focus(target) and poll(self.has_focus, 0.5)):
             self.hand.click(self.spot())
@@ -6629,34 +6752,33 @@ class Typist:
 
         before = looks()
         self.hand.click(self.spot())
-        if not changes(looks, before, READ_SECONDS):
+        if not await_change(looks, before, READ_SECONDS):
             raise ToolError("the field did not take the focus, so no keys were sent.")
 
     def fill_field(self, text: str) -> str:
         """Set a field through the tree. If that does nothing, use keys."""
         target = self.target
-        is_number = target.is_number or target.role == "slider"
-        if is_number and number_of(text) is None:
-            raise ToolError("that takes a number.")
+        if target.takes_number() and not PLAIN_NUMBER.fullmatch(text.strip()):
+            raise ToolError("that takes a number, written like 1000 or 0.5.")
 
-        def is_right(held: str) -> bool:
-            if is_number:
-                return same_value(held, text)
-            return held.strip() == text.strip() if target.role == "paragraph" else held == text[:LONGEST_VALUE]
+        def is_right(shown: str) -> bool:
+            if target.takes_number():
+                return same_value(shown, text)
+            return shown.strip() == text.strip() if target.role == "paragraph" else shown == text[:LONGEST_VALUE]
 
         was_set = self.hand.by_tree(partial(self.tree.set_text, target, text))
         if target.role == "password":
             if not was_set:
                 self.fill_by_keys(text)
-            self.settle()
+            self.await_stillness()
             return "delivered"
-        if not is_right(target.value) and not (was_set and changes(self.value, target.value, 1)):
+        if not is_right(target.value) and not (was_set and await_change(self.value, target.value, 1)):
             self.fill_by_keys(text)
         if text and self.hides_text():
             return "delivered"
         return self.confirm(is_right)
 
-    def settle(self) -> None:
+    def await_stillness(self) -> None:
         """Wait until the window's pixels have stopped changing."""
         settle(lambda: (self.observer.follow(), self.observer.photo().pixels.tobytes()))
 
@@ -6668,7 +6790,7 @@ class Typist:
         self.focus()
         self.hand.keys(*select_all, *([] if text else ["backspace"]))
         self.hand.write(text, self.afterwards)
-        if text and target.role != "password" and not changes(self.value, target.value, 3):
+        if text and target.role != "password" and not await_change(self.value, target.value, 3):
             self.hand.keys(*select_all)
             self.hand.platform.paste(text, self.afterwards)
         if target.is_number:
@@ -6687,8 +6809,8 @@ class Typist:
             return plain_name(name) == plain_name(text)
 
         def shows_it() -> bool:
-            held = self.value()
-            return held is None or is_right(held)
+            shown = self.value()
+            return shown is None or is_right(shown)
 
         choose = partial(self.tree.choose, self.target, is_right)
         if not shows_it() and not (self.hand.by_tree(choose) and poll(shows_it, 1)):
@@ -6715,9 +6837,9 @@ class Typist:
         def wanted() -> list[Element]:
             options = self.options(before)
             offered.update(dict.fromkeys(option.name for option in options if option.name))
-            return names_of(Step("click", target=text), options)
+            return elements_named(Step("click", target=text), options)
 
-        self.settle()
+        self.await_stillness()
         for popup in self.observer.window.popups[-1:]:
             self.hand.scroll_until(wanted, popup)
         if not (found := wanted()):
@@ -6768,7 +6890,7 @@ class Typist:
 
         def press(*chords: str) -> None:
             self.hand.keys(*chords)
-            self.settle()
+            self.await_stillness()
             if self.observer.window.id != window.id:  # The cell is protected, or takes only some values.
                 raise ToolError("a dialog has opened. Look at it.")
 
@@ -6777,7 +6899,7 @@ class Typist:
 
         press("delete", "f2")
         self.hand.write(text, self.afterwards)
-        self.settle()
+        self.await_stillness()
         press("delete", "enter")  # A cell tells its new text only once the cursor has left it.
         poll(lambda: value() == text or (value() != self.target.value and WORKED_OUT.fullmatch(text)), 2)
         if value() == text:
@@ -6796,15 +6918,15 @@ class Typist:
             self.hand.write(text, self.afterwards)
         is_legible = self.observer.ocr.engine and any(map(str.isalnum, text)) and not PASSWORD.search(self.target.name)
         poll(lambda: not is_legible or reads_as(self.seen(), text), 4)
-        self.settle()
-        held = self.seen() if is_legible else ""
-        self.is_secret = bool(DOTS.fullmatch(held.replace(" ", "")))
+        self.await_stillness()
+        shown = self.seen() if is_legible else ""
+        self.is_secret = bool(DOTS.fullmatch(shown.replace(" ", "")))
         if self.is_secret or not is_legible:
             return "delivered"
-        has_more = self.target.is_field() and len(held) > len(text) + STRAY_MARKS
-        if has_more or not reads_as(held, text):
-            raise ToolError(f"the field now reads {held!r}.")
-        return "verified" if held.split() == text.split() else f"delivered, and it reads {held!r}"
+        has_more = self.target.is_field() and len(shown) > len(text) + STRAY_MARKS
+        if has_more or not reads_as(shown, text):
+            raise ToolError(f"the field now reads {shown!r}.")
+        return "verified" if shown.split() == text.split() else f"delivered, and it reads {shown!r}"
 
     def seen(self) -> str:
         """Read the field with OCR."""
@@ -6815,7 +6937,11 @@ class Typist:
 
 # ── A batch ──
 
-CLICKS: dict[str, tuple[Literal["left", "right"], int]] = {"double_click": ("left", 2), "right_click": ("right", 1)}
+CLICKS: dict[str, tuple[Literal["left", "right"], int]] = {
+    "click": ("left", 1),
+    "double_click": ("left", 2),
+    "right_click": ("right", 1),
+}
 SETTLING = {"click": 0.02, "scroll": 0.5}  # Seconds. A browser updates its tree only some time after it has scrolled.
 
 
@@ -6869,7 +6995,7 @@ class Batch:
         if target and self.memory.trail and is_behind_menus(target, snapshot):
             self.close_menus()
             return self.perform(step)
-        if self.ask(step, self.risks_of(step, target, snapshot)):
+        if self.had_to_ask(step, self.risks_of(step, target, snapshot)):
             return self.perform(step)  # Answering took time and moved the focus, so everything is found anew.
         photo = self.observer.photo()
         logged = for_replay(step, target, snapshot, photo)
@@ -6893,11 +7019,15 @@ class Batch:
             raise ToolError("DENIED: give a ref, target or x and y; and for a control with no name, an intent.")
         return snapshot, target
 
-    def risks_of(self, step: Step, target: Element | None, snapshot: Snapshot) -> dict[str, str]:
+    def risks_of(self, step: Step, target: Element | None, snapshot: Snapshot) -> Risks:
         """Name a step's risks. What a long form would send is read from all of it."""
         found = risks(step, target, replace(snapshot, picked=self.memory.picked), self.platform.shortcuts)
         if target and target.name in found and snapshot.unseen and any_of("sends").search(target.name):
             found[target.name] = subject_of(target, self.observer.read(whole=True))
+        if target and step.do == "drag":
+            end = self.finder.end_of(step, snapshot)
+            if risky_words(end.name):  # Such as the trash.
+                found[end.name] = target.name
         return found
 
     def remember(self, step: Step, target: Element | None) -> None:
@@ -6921,8 +7051,8 @@ class Batch:
             for screen in self.platform.screens()
         )
 
-    def ask(self, step: Step, found: dict[str, str]) -> bool:
-        """Put a step's risks to the person, unless that has been done. Tell whether it was necessary."""
+    def had_to_ask(self, step: Step, found: Risks) -> bool:
+        """Put a step's risks to the person, unless they have accepted them already. A refusal raises."""
         fresh = {(plain_name(name), subject) for name, subject in found.items()} - self.accepted
         if not fresh or self.is_vouched_for(found):
             return False
@@ -6932,16 +7062,15 @@ class Batch:
         self.session.gate.approve(Action(str(step), kind="sensitive", preview=preview, allowed=allowed))
         self.accepted |= fresh
         self.memory.vouched = "" if allowed or self.observer.window.owner else next(iter(found.values()))
-        for opener in trail:
-            self.carry_out(opener, self.finder.aim(opener)[1])
-        self.hand.has_sent &= not trail
+        self.reopen_menus(trail)
         return True
 
-    def is_vouched_for(self, found: dict[str, str]) -> bool:
+    def is_vouched_for(self, found: Risks) -> bool:
         """Tell whether this is only the application's own dialog, asking about just what the person has allowed."""
-        window, vouched = self.observer.window, self.memory.vouched
-        is_dialog = window.owner or window.modal
-        return bool(vouched and is_dialog) and all(re.search(whole_words(vouched), text) for text in found.values())
+        vouched = self.memory.vouched
+        if not vouched or not self.observer.window.is_dialog():
+            return False
+        return all(re.search(whole_words(vouched), text) for text in found.values())
 
     def close_menus(self) -> list[Step]:
         """Close any open menus, which hold the keyboard so that nobody can answer. Give the steps that opened them."""
@@ -6950,8 +7079,15 @@ class Batch:
         for _ in range(len(trail) + 1 if trail else 0):
             if before := popups():
                 Hand(self.observer).keys("escape")
-                changes(popups, before, 1)
+                await_change(popups, before, 1)
         return trail
+
+    def reopen_menus(self, trail: list[Step]) -> None:
+        """Open the menus that were closed for a question. That delivers nothing of the step itself."""
+        for opener in trail:
+            _, menu = self.finder.aim(opener)
+            self.carry_out(opener, menu)
+            self.hand.has_sent = False
 
     def wait(self, text: str) -> str:
         """Wait for a text to show, or with a leading "!" to go."""
@@ -6974,13 +7110,13 @@ class Batch:
         """Deliver a step once, and wait for the window to settle."""
         if step.do == "type" and target:
             return self.fill(target, step.text)
-        with_pixels = step.do in ("drag", "type") or bool(target and not target.handle)
+        with_pixels = step.do in ("drag", "type") or bool(target and target.is_by_sight())
         is_press = step.do == "click" and target and target.is_pressable()  # That it takes the focus is no effect.
         state = partial(self.observer.state, with_pixels=with_pixels, with_focus=not is_press)
         before = state()
         with ExitStack() as afterwards:
             self.deliver(step, target, afterwards)
-            self.changed |= changes(state, before, 4 if step.do == "type" else 0.5)
+            self.changed |= await_change(state, before, 4 if step.do == "type" else 0.5)
             settle(state, SETTLING.get(step.do, 0.15))
         return "delivered"
 
@@ -6996,8 +7132,7 @@ class Batch:
                 Typist(hand, target, afterwards).focus()
             hand.keys(chord)
         elif step.do == "drag":
-            _, goal = self.finder.aim(step.destination())
-            hand.drag(point, goal.box.centre if goal else point)
+            hand.drag(point, self.finder.end_of(step, self.observer.observe()).box.centre)
         elif step.do == "scroll":
             hand.scroll(point, step.notches)
         elif target and target.role == "sheet cell" and "off screen" in target.states:
@@ -7007,7 +7142,7 @@ class Batch:
         elif step.do == "click" and target and target.handle and target.is_pressable():
             hand.press(target)
         else:
-            hand.click(point, *CLICKS.get(step.do, ("left", 1)))
+            hand.click(point, *CLICKS[step.do])
 
 
 def is_needless(step: Step, target: Element) -> bool:
@@ -7029,7 +7164,7 @@ def for_replay(step: Step, target: Element | None, snapshot: Snapshot, photo: Ph
         step = replace(step, to=goal.name or "?")
     if not target or (step.x is not None and not target.is_pressable()):
         return step
-    has_picture = not target.handle and not target.is_field()
+    has_picture = target.is_by_sight() and not target.is_field()
     template = template_of(photo.pixels, target.box.relative_to(photo.area)) if has_picture else ""
     return replace(step, ref="", target=target.name, was=[target.role, target.name, target.row], template=template)
 
@@ -7059,7 +7194,7 @@ def says_nothing_new(element: Element, window: Window) -> bool:
 
 def parts_said_by(control: Element, snapshot: Snapshot) -> list[Element]:
     """List the parts of a control that its own line stands for."""
-    if control.is_field() and not control.handle:
+    if control.is_field() and control.is_by_sight():
         return texts_within(control, snapshot.elements)
     if not control.is_pressable() and control.role != "date editor":
         return []
@@ -7157,7 +7292,13 @@ def missing_lines(snapshot: Snapshot) -> list[str]:
 
 def lesson_lines(program: str) -> list[str]:
     """Give the newest lessons about an application that fit whole."""
-    _, *newest = "\n".join(["", *lessons(program)])[-LESSON_WIDTH:].split("\n")
+    newest: list[str] = []
+    room = LESSON_WIDTH
+    for lesson in reversed(lessons(program)):
+        room -= len(lesson) + 1
+        if room < 0:
+            break
+        newest.insert(0, lesson)
     return ["The user has said of this application:", *newest] if newest else []
 
 
@@ -7200,7 +7341,7 @@ class Desktop:
         if not (window or find or root or image):
             return Action("look", self.list_windows, "observation")
         chosen = self.turn_to(window)
-        return Action(f"look at {chosen.title}", partial(self.map, chosen, find, root, image=image), "observation")
+        return Action(f"look at {chosen.title}", partial(self.describe, chosen, find, root, image=image), "observation")
 
     def list_windows(self) -> Result:
         """List the windows."""
@@ -7208,13 +7349,14 @@ class Desktop:
         seen = [f"{window.program} {compact_json(window.title)}" for window in windows if window.granted]
         return Result("\n".join(map(str, windows)) or "There are no windows.", seen=seen)
 
-    def map(self, chosen: Window, find: str, root: str, *, image: bool) -> Result:
+    def describe(self, chosen: Window, find: str, root: str, *, image: bool) -> Result:
         """Describe the window in text, and in a numbered picture too if that is asked for or the tree has nothing."""
         snapshot = self.observer.read() if image else self.observer.observe()
         has_tree = any(element.handle for element in snapshot.elements)
-        off_screen, notes = self.search(find, snapshot) if find else ([], missing_lines(snapshot))
+        off_screen, notes = self.search_off_screen(find, snapshot) if find else ([], missing_lines(snapshot))
         pictures = []
-        if image or not has_tree or not (off_screen or snapshot.shows(find)):
+        found_nothing = find and not off_screen and not snapshot.shows(find)
+        if image or not has_tree or found_nothing:
             snapshot = snapshot if snapshot.photo and not has_tree else self.observer.with_sight(snapshot)
             pictures = self.show(snapshot)
         self.remember(snapshot)
@@ -7223,7 +7365,7 @@ class Desktop:
         text = "\n".join(lines + lesson_lines(chosen.program))
         return Result(text, seen=searched.facts() + (pictures if image else []), pictures=pictures, window=chosen.title)
 
-    def search(self, text: str, snapshot: Snapshot) -> tuple[list[Element], list[str]]:
+    def search_off_screen(self, text: str, snapshot: Snapshot) -> tuple[list[Element], list[str]]:
         """Find what holds a text and is left out of a map. Give that, and a note of anything that is out of reach."""
         if not missing_lines(snapshot):
             return [], []
@@ -7241,34 +7383,36 @@ class Desktop:
     def show(self, snapshot: Snapshot) -> list[str]:
         """Give the numbered picture of what was read by sight. The model's points refer to it from now on."""
         self.memory.shown = snapshot.photo
-        leaves = [element for element in map_entries(snapshot) if not element.children]
-        return [marked_picture(snapshot.photo, leaves)] if snapshot.photo else []
+        marked = [element for element in map_entries(snapshot) if not element.children]
+        return [marked_picture(snapshot.photo, marked)] if snapshot.photo else []
 
     def act(self, steps: list[Step], window: str = "", intent: str = "", confidence: float = 1) -> Action:
         """Do steps in a window, after look; the result says what changed. Prefer ref or target to x, y. Give intent
         for an unnamed control, and confidence (0-1) if unsure. Only a not_delivered step is safe to repeat."""
-        for step, told in product(steps, self.memory.told.values()):  # First, since a batch that fails is logged too.
-            conceal_password(self.session.log, step, candidates(step, told))
-        for step in steps:
-            conceal_password(self.session.log, step, [])
+        self.conceal_passwords(steps)  # First, since a batch that fails is logged too.
         chosen = self.turn_to(window)
         self.observer.grants.check_input(chosen)
-        action = Action(
+        names = [self.name_of(step) for step in steps]
+        is_sensitive = self.is_risky_intent(intent, steps, names) or confidence < LEAST_CONFIDENCE
+        names += [step.was[1] for step in steps if step.was]
+        return Action(
             f"act in {chosen.title}",
             partial(self.run_batch, chosen, steps, intent),
-            "sensitive",
-            self.preview(steps, intent, confidence),
+            kind="sensitive" if is_sensitive else "action",
+            preview=self.preview(steps, intent, confidence),
+            scope="" if is_sensitive else f"steps in the window w{chosen.id}",
+            allowed=not is_sensitive and all(name in self.session.config.allow for name in names),
             revisions={"edit": edit_text, "point": self.point_out},
         )
-        names = [self.name_of(step) for step in steps]
-        if self.is_risky_intent(intent, steps, names) or confidence < LEAST_CONFIDENCE:
-            return action
-        names += [step.was[1] for step in steps if step.was]
-        allowed = all(name in self.session.config.allow for name in names)
-        return replace(action, kind="action", scope=f"steps in the window w{chosen.id}", allowed=allowed)
+
+    def conceal_passwords(self, steps: list[Step]) -> None:
+        """Mask what some steps would type into a password field of any window that the model knows."""
+        for step in steps:
+            targets = [target for told in self.memory.told.values() for target in candidates(step, told)]
+            conceal_password(self.session.log, step, targets)
 
     def is_risky_intent(self, intent: str, steps: list[Step], names: list[str]) -> bool:
-        """Tell whether an intent has a risk that no step will be asked about, when it is reached, for its own sake."""
+        """Tell whether the intent is risky, though no step's own name will cause a question."""
         unnamed = [step for step, name in zip(steps, names) if not name and step.do.endswith(("click", "drag"))]
         is_asked_later = any(map(risky_words, names)) and not unnamed
         in_dialog = bool(self.observer.window.owner)
@@ -7585,12 +7729,12 @@ class McpServer:
         params: Json = {}
         used = {None}
         for _ in range(most_pages):
-            page = self.peer.request("tools/list", self.meta | params, 60)
-            yield from page["tools"]
-            if page.get("nextCursor") in used:
+            listing = self.peer.request("tools/list", self.meta | params, 60)
+            yield from listing["tools"]
+            if listing.get("nextCursor") in used:
                 return
-            params = {"cursor": page["nextCursor"]}
-            used.add(page["nextCursor"])
+            params = {"cursor": listing["nextCursor"]}
+            used.add(listing["nextCursor"])
 
     def tool(self, listed: Json) -> Tool:
         """Offer one of the server's tools. Its annotations count for nothing."""
@@ -7627,19 +7771,27 @@ def acceptable_name(name: str) -> str:
 
 def mcp_result(answer: Json) -> Result:
     """Turn what a tool gave into text and pictures."""
-    parts = [part.get("resource", part) for part in answer.get("content") or []]
-    images = [part["data"] for part in parts if "data" in part and re.search("png|jpe?g|webp", part["mimeType"])]
-    pictures = [keep_image(base64.b64decode(data)) for data in images]
-    texts = [part.get("text", f"[{part.get('mimeType', 'link')} {part.get('uri', '')}]") for part in parts]
-
-    # Most servers say their structured content in the text too, apart from one wrapping key such as "result".
-    structured = compact_json(answer.get("structuredContent") or "")
-    unsaid = set(re.findall(r"\w+", structured)) - set(re.findall(r"\w+", str(texts)))
-    if len(unsaid) > 1:
-        texts.append(structured)
+    texts, pictures = [], []
+    for wrapped in answer.get("content") or []:
+        part = wrapped.get("resource", wrapped)
+        texts.append(part.get("text", f"[{part.get('mimeType', 'link')} {part.get('uri', '')}]"))
+        if "data" in part and re.search("png|jpe?g|webp", part["mimeType"]):
+            try:
+                pictures.append(keep_image(base64.b64decode(part["data"])))
+            except (ToolError, ValueError) as error:  # The call has run all the same.
+                texts.append(f"[{error}]")
+    if not is_said_in("\n".join(texts), answer.get("structuredContent")):
+        texts.append(compact_json(answer["structuredContent"]))
     text = "\n".join(texts)
     ok = not answer.get("isError") and answer.get("resultType", "complete") == "complete"
     return Result(text, ok, clip(text, RESULT_WIDTH).split("\n") + pictures, pictures)
+
+
+def is_said_in(text: str, structured: object) -> bool:
+    """Tell whether a text, plain or JSON, has every word of some values. Most servers say theirs both ways."""
+    unescaped = re.sub(r"\\[nrt]", " ", text)
+    said = set(re.findall(r"\w+", f"{text} {unescaped}".casefold()))
+    return all(said.issuperset(re.findall(r"\w+", value.casefold())) for value in leaves(structured))
 
 
 # ── mcp_servers.json ──
@@ -7726,7 +7878,7 @@ def start_mcp_servers(session: Session) -> list[futures.Future[list[Tool]]]:
         try:
             if not session.config.mcp_config:
                 approve_entry(name, entry, session.gate)
-            traffic_file = state_folder("output") / f"{session.id}-mcp-{file_name(name)}.txt"
+            traffic_file = state_folder("output") / f"{session.id}-mcp-{safe_file_name(name)}.txt"
             server = McpServer(name, filled_in(entry), session.config.timeout, traffic_file)
             starting.append(threads.submit(server.tools))
         except Exception as error:
@@ -7755,7 +7907,11 @@ class McpHost:
         desktop = Desktop(self.session)
         self.session.offer(desktop.tools())
         self.can_ask = False
-        handlers: dict[str, Handler] = {"initialize": self.greet, "tools/list": self.list, "tools/call": self.call}
+        handlers: dict[str, Handler] = {
+            "initialize": self.greet,
+            "tools/list": self.list_tools,
+            "tools/call": self.call,
+        }
         self.peer = Peer(private_stdin(), sys.stdout.buffer, handlers)
 
     def serve(self) -> None:
@@ -7770,7 +7926,7 @@ class McpHost:
         revision = params["protocolVersion"] if params["protocolVersion"] in MCP_REVISIONS else MCP_REVISIONS[0]
         return {"protocolVersion": revision, "capabilities": {"tools": {}}, "serverInfo": MCP_IDENTITY}
 
-    def list(self, _params: Json) -> Json:
+    def list_tools(self, _params: Json) -> Json:
         """Describe the tools."""
         specs = [offered.spec for offered in self.session.tools.values()]
         return {"tools": [spec | {"inputSchema": spec["parameters"]} for spec in specs]}
@@ -8053,23 +8209,25 @@ def calls_in_text(text: str, tools: dict[str, Tool]) -> Written:
         text = text.partition("</think>")[2]
     prose = ""
     calls: list[Json] = []
-    start = position = 0
+    thinking_end = scanned = 0
     for _ in range(MOST_CANDIDATES):
-        match = MARKUP.search(text, position)
+        match = MARKUP.search(text, scanned)
         if not match:
             break
-        prose += text[position : match.start()]
-        call, position = (None, match.end()) if match["thought_end"] else call_at(match, tools)
-        # What names no tool is a call only if it is tagged as one, or is all that was said.
-        if call and (call["name"] in tools or "<tool_call>" in prose or not (prose + text[position:]).strip()):
-            calls.append(call)
+        prose += text[scanned : match.start()]
+        if match["thought_end"]:  # Some templates open the block themselves, so all before this may be thinking.
+            calls, scanned = [], match.end()
+            prose += match[0]
+            if not thinking_end and ends_thinking(prose):
+                prose, thinking_end = "", scanned
             continue
-        prose += text[match.start() : position]
-        if match["thought_end"]:
-            calls = []  # Some templates open the block themselves, so all before this may be thinking.
-            if not start and ends_thinking(prose):
-                prose, start = "", position
-    return Written(prose + text[position:], calls, text[start:].strip())
+        call, scanned = call_at(match, tools)
+        # What names no tool is a call only if it is tagged as one, or is all that was said.
+        if call and (call["name"] in tools or "<tool_call>" in prose or not (prose + text[scanned:]).strip()):
+            calls.append(call)
+        else:
+            prose += text[match.start() : scanned]
+    return Written(prose + text[scanned:], calls, text[thinking_end:].strip())
 
 
 def ends_thinking(prose: str) -> bool:
@@ -8096,8 +8254,9 @@ def is_unread_call(text: str, tools: dict[str, Tool]) -> bool:
     """Tell whether text is a call in a markup that we do not parse: it has special tokens, or ends in a call."""
     names = "|".join(map(re.escape, tools))
     plain = QUOTED.sub("", text)
-    last_lines = plain[-20_000:].rstrip()
-    is_bare_call = re.search(rf"(?sm)(^\[?|call:|\.)({names})(\(\w+=.*\)|(\[ARGS])?\s*\{{.*\}})]?\Z", last_lines)
+    as_python = rf"(^\[?|call:|\b(functions|tools|default_api)\.)({names})\(\w+=.*\)"
+    as_json = rf"(^\[?|call:|\.)({names})(\[ARGS])?\s*\{{.*\}}"
+    is_bare_call = re.search(rf"(?sm)({as_python}|{as_json})]?\Z", plain[-20_000:].rstrip())
     return bool(is_bare_call or (SPECIAL_TOKEN.search(plain) and re.search(names, plain)))
 
 
@@ -8137,6 +8296,7 @@ def read_call(found: Json, tools: dict[str, Tool]) -> Call:
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")
 CHARACTERS_A_TOKEN = 4
+OPEN_CALLS = 100  # No server sends the pieces of more calls than this in turns.
 NO_REPLY = "(nothing)"  # Stands in the history for an empty reply, which servers reject.
 BRIDGE = "(waiting)"  # Stands between a tool's result and the user's words, where templates want a reply.
 FAULTS = {  # What can make a reply neither calls nor an answer, and what the model is told of it.
@@ -8144,6 +8304,8 @@ FAULTS = {  # What can make a reply neither calls nor an answer, and what the mo
     "overthought": "You thought until the limit. Think less.",
     "unread": "Your tool call could not be read, so nothing ran.",
 }
+
+Remedy = Literal["", "schema", "less thinking"]
 
 
 def words_of(error: object) -> str:
@@ -8185,7 +8347,9 @@ class Reply:
         """Take in a piece of a call, and give its length. One with no id goes on with the call at its index."""
         function = piece.pop("function", None) or {}
         key = "id" if piece.get("id") else "index"
-        call = next((call for call in self.calls[:-100:-1] if piece.get(key) in (None, call.get(key))), None)
+        recent = reversed(self.calls[-OPEN_CALLS:])
+        call = next((call for call in recent if piece.get(key) in (None, call.get(key))), None)
+        # Some servers give every call the same index, so a name after finished arguments starts another.
         if not call or (function.get("name") and call["arguments"][-1].endswith("}")):
             call = {"name": "", "arguments": [""]}
             self.calls.append(call)
@@ -8214,13 +8378,13 @@ class Meaning(NamedTuple):
     fault: str = ""
 
 
-def understood(raw: Json, tools: dict[str, Tool], *, calls_natively: bool = False) -> Meaning:
+def meaning_of(raw: Json, tools: dict[str, Tool], *, calls_natively: bool = False) -> Meaning:
     """Read a reply. From a model that `calls_natively`, a call among other words is only being talked about."""
     if raw.get("constrained") and (answer := wrapped_answer(raw["content"])):
         return Meaning(answer, [])
     written = calls_in_text(raw["content"], tools)
-    is_example = calls_natively and CALL_WRAPPERS.sub("", written.prose).strip()
-    found = raw["calls"] or ([] if is_example else written.calls)
+    has_other_words = bool(CALL_WRAPPERS.sub("", written.prose).strip())
+    found = raw["calls"] or ([] if calls_natively and has_other_words else written.calls)
     if not found:
         is_attempt = written.whole.endswith("</tool_call>") if written.calls else is_unread_call(written.whole, tools)
         return Meaning(written.whole, [], "unread" if is_attempt else fault_of(written.whole, raw))
@@ -8278,6 +8442,7 @@ OLLAMA_CONTEXT = 16_384  # The least that we ask for. Its own default is too sma
 OLLAMA_DEFAULT_CONTEXT = 4096
 HOSTED_CONTEXT = 128_000
 MOST_PICTURES = 6
+EMPTY_STREAM = "the stream was empty"
 MOST_BREAKS = 3  # How often one reply may break off.
 LESS_THINKING: dict[str, Json] = {  # By the kind of server.
     "Ollama": {"reasoning_effort": "none"},
@@ -8291,10 +8456,9 @@ QUIRKS = [  # What a server's error means, by the words that it has. The first t
     ("overflow", r"(prompt|request|input).{,20} too (long|large)|^413"),  # Anthropic; proxies.
     ("overflow", r"input token count.{,20} exceeds"),  # Gemini.
     ("overflow", r"n_keep.{,20} n_ctx"),  # LM Studio.
-    ("overflow", r"^the stream was empty, twice"),  # LM Studio can answer an overflow with an empty 200.
     ("reasoning", r"reasoning_effort"),  # OpenAI: GPT-5.4 and later refuse to reason and use tools.
     ("pictures", r"at most (?P<most>\d+) image"),  # vLLM.
-    ("pictures", r"\b(image|multimodal|vision)"),  # llama-server with no projector; hosted text models.
+    ("pictures", r"(?<![\w/-])(image|multimodal|vision)"),  # llama-server with no projector; hosted text models.
     ("tools", r"support.{,12} tool|tool.{,24}support"),  # Ollama, with a model that has none.
     ("tools", r"auto-tool-choice|--jinja"),  # vLLM and llama-server, started without those flags.
     ("tools", r"roles must alternate"),  # Gemma's template, which has no role for tools.
@@ -8376,19 +8540,20 @@ class Model:
             name, assumed = self.name, OLLAMA_DEFAULT_CONTEXT
         self.context = min(context, self.loaded_context(name) or assumed)
         self.options |= {"model": name, "max_tokens": self.context // 2}
-        if (HOME / "output/ollama.txt").exists():  # We have had to start one.
+        if (HOME / "output/ollama.txt").exists():  # This machine has had to use an Ollama of ours.
             running = self.backend.query("/api/ps").get("models") or []
             if not any(model.get("size_vram") for model in running):
                 console.say(
                     "This Ollama runs on the CPU alone. The GPU build is at https://ollama.com/download", "quiet"
                 )
 
-    def options_after(self, fault: str, tools: dict[str, Tool]) -> Json:
+    def options_for(self, remedy: Remedy, tools: dict[str, Tool]) -> Json:
         """Give what to add to one request, so that a bad reply does not come again."""
-        if fault == "overthought":
+        options: Json = {}
+        if remedy == "less thinking":
             options = LESS_THINKING.get(self.backend.name, {"reasoning_effort": "low"})
-        else:
-            options = {"response_format": reply_schema(tools)} if fault else {}
+        elif remedy == "schema":
+            options = {"response_format": reply_schema(tools)}
         return {key: value for key, value in options.items() if key not in self.refused_options}
 
     def ask(self, request: Json) -> Json:
@@ -8424,7 +8589,7 @@ class Model:
                     console.write(text)
         if not reply.finish and not is_done:  # Some servers send only one of the two signs.
             if not self.backend.is_ollama:
-                raise ConnectionError("the stream ended early" if reply.length else "the stream was empty")
+                raise ConnectionError("the stream ended early" if reply.length else EMPTY_STREAM)
             reply.finish = "unread"  # That is how Ollama tells of a call that it could not parse.
         return reply
 
@@ -8562,7 +8727,7 @@ def project_instructions(room: int) -> str:
     for path in files:
         if path.is_file() and path.resolve().is_relative_to(root) and not is_secret(path, folder):
             with suppress(ToolError, OSError):
-                words = fitted(next(TextFile(path).blocks(), ""), room // len(files), "Read it", width=BLOCK)
+                words = clip_tokens(next(TextFile(path).blocks(), ""), room // len(files), "Read it", width=BLOCK)
                 text += f"\n\n{os.path.relpath(path, folder)}:\n{words}"
     return text
 
@@ -8571,17 +8736,6 @@ def commands_in(events: Iterable[Event]) -> list[str]:
     """List the commands that ran."""
     ran = [event for event in events if isinstance(event, ResultEvent) and event.stopped not in ("held", "refused")]
     return [str(event.arguments.get("command")) for event in ran if event.tool == "shell"]
-
-
-def files_in(events: Iterable[Event]) -> list[str]:
-    """List the files that were changed, whichever tool did it."""
-    paths = set()
-    for event in events:
-        if isinstance(event, ChangeEvent):
-            paths.add(event.file)
-        elif isinstance(event, DiskEvent):
-            paths.update(event.files)
-    return sorted(display_name(path, os.getcwd()) for path in paths)
 
 
 def users_words(event: Event) -> str:
@@ -8603,6 +8757,14 @@ class TooLong(Halt):
     """Even after compaction, a request does not fit the context."""
 
 
+class Plan(NamedTuple):
+    """One way to compact, by places among the events."""
+
+    kept_from: int
+    faded_before: int
+    room: int  # It will do if it leaves no more tokens than this.
+
+
 class Transcript:
     """The log as the model reads it, within one budget of tokens. Each request extends the last, until compaction."""
 
@@ -8612,11 +8774,11 @@ class Transcript:
         self.watch = watch
         self.system = SYSTEM + project_instructions(model.context // 6)
         self.events = session.log.conversation()
-        self.logged = len(session.log.events)  # How many of the log's events have been taken in.
-        self.start = 0  # Of the events before this, only a recap is left.
-        self.faded = 0  # The results before this are cut to a few lines.
+        self.taken_in = len(session.log.events)  # How many of the log's events have been taken in.
+        self.kept_from = 0  # Of the events before this, only a recap is left.
+        self.faded_before = 0  # The results before this are cut to a few lines.
         self.passage = Passage()  # The messages so far.
-        self.end = 0  # The first event that is not in them.
+        self.rendered_to = 0  # The first event that is not in them.
 
     @property
     def budget(self) -> int:
@@ -8644,11 +8806,11 @@ class Transcript:
     def render(self) -> None:
         """Write the messages afresh."""
         self.passage = self.opening()
-        replies = (event for event in self.events[: self.start] if isinstance(event, ReplyEvent))
+        replies = (event for event in self.events[: self.kept_from] if isinstance(event, ReplyEvent))
         self.passage.has_reasoning = any("reasoning_content" in reply.raw["reasoning"] for reply in replies)
-        if self.start:
-            self.recap(self.events[: self.start])
-        self.end = self.start
+        if self.kept_from:
+            self.recap(self.events[: self.kept_from])
+        self.rendered_to = self.kept_from
         self.extend()
 
     def recap(self, dropped: list[Event]) -> None:
@@ -8658,7 +8820,7 @@ class Transcript:
         room = self.budget // 4
         for answer in reversed(answers):  # The newest matter most.
             if room > 0:
-                kept[id(answer)] = fitted(answer.text, room, "It was longer")
+                kept[id(answer)] = clip_tokens(answer.text, room, "It was longer")
                 room -= tokens_in(kept[id(answer)])
         has_spoken = False
         for event in dropped:
@@ -8669,11 +8831,13 @@ class Transcript:
                 self.passage.say("assistant", kept[id(event)])
                 has_spoken = False
         done = {
-            "Files changed": files_in(self.session.log.conversation()),
+            "Files changed": names_here(changed_files(self.session.log.conversation())),
             "Commands run": list(dict.fromkeys(commands_in(dropped))),
         }
         lists = [
-            fitted(f"{label}: {'; '.join(items)}", self.budget // 16, "More") for label, items in done.items() if items
+            clip_tokens(f"{label}: {'; '.join(items)}", self.budget // 16, "More")
+            for label, items in done.items()
+            if items
         ]
         self.passage.say("user", "\n".join(["[Earlier steps were dropped to save room.]", *lists]))
 
@@ -8683,24 +8847,25 @@ class Transcript:
 
     def extend(self) -> None:
         """Add the new events. A reply's results come straight after it, whatever was logged between them."""
-        bounds = sorted({self.end, *self.replies_from(self.end), len(self.events)})
+        bounds = sorted({self.rendered_to, *self.replies_from(self.rendered_to), len(self.events)})
         for first, end in pairwise(bounds):
             span = self.events[first:end]
             if isinstance(span[0], ReplyEvent):
                 results = [event for event in span if isinstance(event, ResultEvent)]
-                self.add_turn(span[0], results, faded=first < self.faded)
-            if not isinstance(span[0], ReplyEvent) or span[0].is_answer():  # A small model heeds best what comes last.
+                self.add_turn(span[0], results, faded=first < self.faded_before)
+            if not isinstance(span[0], ReplyEvent) or span[0].is_answer():
+                # A task goes after the files that were read for it, since a small model heeds best what comes last.
                 span.sort(key=lambda event: isinstance(event, UserEvent))
             for words in filter(None, map(users_words, span)):
                 self.passage.say("user", words)
-        self.end = len(self.events)
+        self.rendered_to = len(self.events)
 
     def add_turn(self, reply: ReplyEvent, results: list[ResultEvent], *, faded: bool) -> None:
         """Add a reply and its results in the form that this model takes. A call left open by a kill is answered."""
         room = FADED_ROOM if faded else self.budget // 2 + NOTICE_ROOM  # The context may have shrunk since.
-        texts = [fitted(result.text, room, "Call again", width=2 * RESULT_WIDTH) for result in results]
+        texts = [clip_tokens(result.text, room, "Call again", width=2 * RESULT_WIDTH) for result in results]
         texts += [NO_RESULT] * (len(reply.calls) - len(texts))
-        words = fitted(reply.text, FADED_ROOM * 4, "It went on") if reply.fault else reply.text
+        words = clip_tokens(reply.text, FADED_ROOM * 4, "It went on") if reply.fault else reply.text
         thinking = {key: "" for key in reply.raw["reasoning"] if key == "reasoning_content"}
         if not reply.fault and not faded:
             thinking = reply.raw["reasoning"]  # DeepSeek wants it back, or at least its field, and so does OpenRouter.
@@ -8724,8 +8889,8 @@ class Transcript:
 
     def request(self) -> Json:
         """Give the tools and the messages, compacting if they do not fit."""
-        self.events += self.session.log.events[self.logged :]
-        self.logged = len(self.session.log.events)
+        self.events += self.session.log.events[self.taken_in :]
+        self.taken_in = len(self.session.log.events)
         if self.passage.messages:
             self.extend()
         else:
@@ -8734,19 +8899,26 @@ class Transcript:
             self.compact()
         return self.tools() | {"messages": self.passage.with_newest_pictures(self.model.most_pictures)}
 
-    def compact(self) -> None:
-        """Fade all but the last turn; drop ever more turns until half the budget is free; then give up the last too."""
-        self.watch.report()
+    def plans(self) -> Iterator[Plan]:
+        """Give the ways to compact, from the mildest."""
         end = len(self.events)
-        turns = self.replies_from(self.start) or [end]
+        turns = self.replies_from(self.kept_from) or [end]
         last = turns[-1]
-        kept = [len(turns) >> halvings for halvings in range(len(turns).bit_length())]
-        plans = [(turns[-number], last, self.budget // 2) for number in kept]
-        plans += [(last, last, self.budget), (last, end, self.budget), (end, end, self.budget)]
-        for start, faded, room in plans:
-            self.start, self.faded = start, faded
+        kept = len(turns)
+        while kept:  # Fade all but the last turn, and drop ever more of them, until half the budget is free.
+            yield Plan(turns[-kept], last, self.budget // 2)
+            kept //= 2
+        yield Plan(last, last, self.budget)  # Keep only the last turn.
+        yield Plan(last, end, self.budget)  # Fade that too.
+        yield Plan(end, end, self.budget)  # Keep only the recap.
+
+    def compact(self) -> None:
+        """Follow the mildest plan that makes enough room."""
+        self.watch.log_changes()
+        for plan in self.plans():
+            self.kept_from, self.faded_before = plan.kept_from, plan.faded_before
             self.render()
-            if self.fits(room):
+            if self.fits(plan.room):
                 console.say("(compacted the conversation)", "quiet")
                 return
         raise self.overflow()
@@ -8770,15 +8942,15 @@ class Transcript:
         )
 
 
-def next_reply(transcript: Transcript, fault: str) -> Json:
-    """Get a raw reply, adapting to what the server rejects. `fault` is what was wrong with the last one."""
+def next_reply(transcript: Transcript, remedy: Remedy) -> Json:
+    """Get a raw reply. If the server rejects the request, change it; and if the reply breaks off, ask again."""
     import httpx2
     import openai
 
     model = transcript.model
     breaks: list[str] = []
     while True:
-        extras = model.options_after(fault, transcript.session.tools)
+        extras = model.options_for(remedy, transcript.session.tools)
         request = model.options | extras | transcript.request()
         try:
             return model.ask(request)
@@ -8786,17 +8958,20 @@ def next_reply(transcript: Transcript, fault: str) -> Json:
             status = getattr(error, "status_code", 0)
             complaint = f"{status or ''} {words_of(getattr(error, 'body', None) or str(error))}".strip()
             was_retried = isinstance(error, openai.APIError)  # By the SDK.
-        quirk, figures = quirk_in(f"{complaint}, twice" if complaint in breaks else complaint)
+        quirk, figures = quirk_in(complaint)
+        if complaint == EMPTY_STREAM and complaint in breaks:  # LM Studio can answer an overflow so, each time.
+            quirk = "overflow"
         if quirk == "unread":
             console.say(f"The server could not read the model's call: {clip(complaint, SHOWN_WIDTH)}", "error")
             return Reply().raw() | {"finish": "unread"}
         if status != httpx2.codes.TOO_MANY_REQUESTS:
-            if extras and status and quirk != "overflow":
+            if extras and status and quirk != "overflow":  # It is the remedy that this server lacks.
                 model.refused_options.update(extras)
                 continue
             model.adapt(quirk, figures, transcript.passage)
             transcript.render()
-            if model.options | extras | transcript.request() != request:
+            has_adapted = model.options | extras | transcript.request() != request
+            if has_adapted:
                 continue
         breaks.append(complaint)
         if was_retried or len(breaks) == MOST_BREAKS:
@@ -8829,7 +9004,7 @@ class Workplace:
 
     def __init__(self, config: Config, log: Log) -> None:
         self.watch = Watch(log)
-        self.session = Session(config, log, TerminalPerson(), before_acting=self.watch.ready)
+        self.session = Session(config, log, TerminalPerson(), before_acting=self.watch.before_acting)
         self.files = Files(self.session, self.watch)
         self.has_desktop = has_desktop() and not config.no_desktop
         self.shell = Shell(self.session, program_variables() if self.has_desktop else {})
@@ -8855,11 +9030,12 @@ def call_title(outcome: Outcome) -> str:
 
 def last_failure(results: list[ResultEvent], tools: dict[str, Tool]) -> str:
     """Say so if the last thing that the model tried to do failed, unless it was the person who stopped it."""
-    deeds = [result for result in results if result.tool in tools and result.tool not in OBSERVERS]
-    tried = [deed for deed in deeds if deed.stopped != "held"]
-    if not deeds or (tried and tried[-1].stopped):
+    actions = [result for result in results if result.tool in tools and result.tool not in OBSERVERS]
+    unheld = [action for action in actions if action.stopped != "held"]
+    was_stopped_by_person = unheld and unheld[-1].stopped
+    if not actions or was_stopped_by_person:
         return ""
-    last = deeds[-1]
+    last = actions[-1]  # One that was held back counts as failed.
     if last.idle and last.tool in WRITERS:
         return f"The last step changed nothing: {clip(call_title(last), 200)}"
     return "" if last.ok else f"The last step failed: {clip(call_title(last), 200)}"
@@ -8893,7 +9069,7 @@ class Agent:
         self.in_conversation = in_conversation
         self.results: list[ResultEvent] = []
         self.turns: list[list[object]] = []  # The gist of what each reply came to.
-        self.fault = ""  # What was wrong with the last reply.
+        self.remedy: Remedy = ""  # How the next request guards against what was wrong with the last reply.
         self.was_doubted = False
         self.task = ""
         self.first_event = len(self.log.events)
@@ -8917,7 +9093,7 @@ class Agent:
                 self.session.gate.pause("Interrupted.")
             steps += 1
             if self.is_stuck():
-                hint = VLLM_FLAGS if self.fault and self.model.backend.name == "vLLM" else ""
+                hint = VLLM_FLAGS if self.remedy and self.model.backend.name == "vLLM" else ""
                 self.halt(f"Stuck: three times, no progress. {hint}".strip())
             elif steps % self.session.config.max_steps == 0:
                 self.halt("Reached --max-steps.")
@@ -8937,20 +9113,22 @@ class Agent:
     def step(self) -> str:
         """Ask, and then act. Return the answer, if that is what the model gave."""
         started = time.monotonic()
-        raw = next_reply(self.transcript, self.fault)
+        raw = next_reply(self.transcript, self.remedy)
         was_shown = console.live and not raw.get("constrained")
-        text, calls, self.fault = understood(raw, self.session.tools, calls_natively=self.calls_natively)
+        text, calls, fault = meaning_of(raw, self.session.tools, calls_natively=self.calls_natively)
         self.calls_natively |= bool(raw["calls"])
         tokens = {side: raw["usage"].get(f"{side}_tokens") or 0 for side in ("prompt", "completion")}
         seconds = seconds_since(started)
-        reply = ReplyEvent(text, calls, raw, tokens, seconds, self.model.name, self.model.backend.url, self.fault)
+        reply = ReplyEvent(text, calls, raw, tokens, seconds, self.model.name, self.model.backend.url, fault)
         self.log.write(reply)
         if not was_shown and (console.live or not reply.is_answer()):
             console.show(clip(text, RESULT_WIDTH))
+        self.remedy = ""
         if reply.is_answer():
             return text
-        if self.fault:
-            self.log.write(NoticeEvent(FAULTS[self.fault], "" if self.fault == "overthought" else REPLY_FORMS))
+        if fault:
+            self.remedy = "less thinking" if fault == "overthought" else "schema"
+            self.log.write(NoticeEvent(FAULTS[fault], REPLY_FORMS if self.remedy == "schema" else ""))
         self.turns.append(self.run_calls(calls))
         return ""
 
@@ -8968,8 +9146,8 @@ class Agent:
             room -= tokens_in(result.text) + PICTURE_TOKENS * len(result.pictures)
             has_failed = not result.ok
             has_learnt |= call.name not in (*WRITERS, "shell") and (result.seen or result.text) not in known
-            if index == 0 and result.stopped == "held":
-                self.fault = "unread"
+            if index == 0 and result.stopped == "held":  # Nothing before it can be the cause, so it was malformed.
+                self.remedy = "schema"
         return gists
 
     def lets_stand(self) -> bool:
@@ -8989,7 +9167,7 @@ class Agent:
             self.log.write(
                 NoticeEvent(f"{doubt}\nIf the task is not done, do it now with a tool. Otherwise answer again.")
             )
-            self.fault = "doubted"  # Under a schema, a small model acts where it would only say that it will.
+            self.remedy = "schema"  # Under a schema, a small model acts where it would only say that it will.
             return False
         if doubt:
             self.log.write(DoubtEvent(doubt))
@@ -9003,17 +9181,17 @@ class Agent:
         was_refused = any(result.stopped == "refused" for result in self.results)
         if config.read_only or has_acted_elsewhere or was_refused or not ASKS_FOR_CHANGE.search(self.task):
             return ""
-        self.place.watch.report()
-        return "" if changed_files(self.log.events[self.first_event :])[0] else "No file has changed."
+        self.place.watch.log_changes()
+        return "" if changed_files(self.log.events[self.first_event :]) else "No file has changed."
 
     def run_check(self, command: str) -> CheckEvent:
         """Run the command that the person gave with --check, which needs no approval."""
         started = time.monotonic()
         console.show(f"> check: {command}", "title")
-        self.place.watch.ready()
+        self.place.watch.before_acting()
         self.session.room = self.transcript.room_for_results()
         result = self.place.shell.execute(command, CHECK_SECONDS)
-        console.show(clip(result.text, SHOWN_WIDTH, "--review shows more"), "quiet" if result.ok else "error")
+        console.show(excerpt(result.text), "quiet" if result.ok else "error")
         call = Call("check", {"command": command})
         return self.session.record(CheckEvent, call, call.arguments or {}, result, started)
 
@@ -9079,7 +9257,7 @@ def is_ours(path: Path) -> bool:
 
 def reopen(path: Path, *, echo: bool = False) -> Log:
     """Become the writer of an earlier run's log, and clear away what a kill may have left."""
-    claim(path)
+    lock_log(path)
     log = Log(path, echo=echo)
     run_id, last = log.start.id, log.events[-1]
     if isinstance(last, ChangeEvent) and is_ours(path):  # The run was killed while it wrote a draft of this file.
@@ -9100,7 +9278,7 @@ def new_log(config: Config, mode: str) -> Log:
     """Begin a run's log."""
     run_id = f"{time.strftime('%y%m%d')}-{new_id()[:6]}"
     path = state_folder("runs") / f"{run_id}.jsonl"
-    claim(path)
+    lock_log(path)
     log = Log(path, echo=config.json)
     log.write(StartEvent(LOG_FORMAT, run_id, mode, os.getcwd(), __version__))
     return log
@@ -9138,7 +9316,7 @@ def list_runs() -> None:
         facts = f"{log.path.stem}  {local_time(log.start)}"
         about = f"{outcome_of(log)}{' (replay)' if log.start.mode == 'replay' else ''}: {task_of(log)}"
         lines = [f"{facts}  {about}"] if columns > 2 * len(facts) else [facts, f"  {about}"]
-        print("\n".join(cut_to(line, columns) for line in lines), flush=True)
+        print("\n".join(clip_columns(line, columns) for line in lines), flush=True)
     if not logs:
         console.say("This folder has no runs.")
 
@@ -9146,20 +9324,15 @@ def list_runs() -> None:
 # ── The summary ──
 
 KEPT = {"pictures": 200 * MEGABYTE, "output": 200 * MEGABYTE}  # The most that these state folders hold.
-
-
-def changed_files(events: list[Event]) -> tuple[list[Path], list[Path]]:
-    """List the files that now differ from before some events; and of those, the ones that undo has no copy of."""
-    by_others = {Path(file) for event in events if isinstance(event, DiskEvent) for file in event.files}
-    by_tools = {path for path, changes in changes_by_file(events).items() if file_digest(path) != changes[0].before}
-    return sorted(by_tools | by_others), sorted(by_others)
+RECENT_SECONDS = 3600
+DIFF_FILES = 1000
 
 
 def whole_diff(log: Log) -> str:
     """Show how each file now differs from before the run."""
     changes = changes_by_file(log.events)
     parts = []
-    for path in changed_files(log.events)[0][:DIFF_LINES]:
+    for path in changed_files(log.events)[:DIFF_FILES]:
         parts.append(f"@@ {display_name(path, log.start.folder)}")
         try:
             parts.append(file_diff(path, changes[path][0].before) if path in changes else " [changed by a command]")
@@ -9173,18 +9346,17 @@ def file_diff(path: Path, version: str) -> str:
     if max(os.path.getsize(file) if os.path.isfile(file) else 0 for file in (path, HOME / "undo" / version)) > MEGABYTE:
         return " [too large to show]"
     before, after = Source(saved_copy(version) or b""), Source(content_of(path) or b"")
-    return " [binary]" if before.is_binary or after.is_binary else shortened(diff(before.text, after.text))
+    return " [binary]" if before.is_binary or after.is_binary else clip_diff(diff(before.text, after.text))
 
 
 def summary_of(log: Log) -> dict[str, list[str]]:
     """Tell what really happened, from the disk and the log, and not from the model."""
     results = log.of(ResultEvent)
-    changed, lost = ([display_name(path, log.start.folder) for path in paths] for paths in changed_files(log.events))
-    jobs = [job for job in log.of(JobEvent) if any(is_running(pid, job.time + 2) for pid in job.pids)]
+    jobs = [job for job in log.of(JobEvent) if any(is_running(pid, job.time) for pid in job.pids)]
     last_task = max((index for index, event in enumerate(log.events) if isinstance(event, UserEvent)), default=0)
     return {
-        "changed": changed,
-        "--undo cannot restore": lost,
+        "changed": names_here(changed_files(log.events)),
+        "--undo cannot restore": names_here(changed_by_commands(log.events)),
         "ran": commands_in(results),
         "MCP calls": [
             result.tool for result in results if "__" in result.tool and result.stopped in ("", "interrupted")
@@ -9223,7 +9395,7 @@ def summarised(log: Log) -> Iterator[Log]:
 
 def summary_line(label: str, items: list[str], most: int = 20) -> str:
     """List some items after their label: on its line if they fit there, and else each on its own."""
-    distinct = [cut_to(item, 200) for item in dict.fromkeys(items)]
+    distinct = [clip_columns(item, 200) for item in dict.fromkeys(items)]
     shown = distinct if len(distinct) <= most else [*distinct[:most], "..."]
     heading = f"  {label} ({len(items)}):"
     line = f"{heading} {'; '.join(shown)}"
@@ -9240,15 +9412,16 @@ def close_run(log: Log, end: Stop) -> None:
             console.say(summary_line(label, items))
     log.write(EndEvent(end.reason or "done", end.status, summary | {"tokens": tokens}, clip(whole_diff(log), MEGABYTE)))
     for folder, room in KEPT.items():
-        prune(folder, room, spared=log.start.id)
+        prune(folder, room)
 
 
-def prune(folder: str, room: int, spared: str) -> None:
-    """Remove the oldest files of a state folder until the rest fit in some bytes, but none of the run `spared`."""
+def prune(folder: str, room: int) -> None:
+    """Remove the oldest files of a state folder until the rest fit in some bytes. Any run may be using a recent one."""
     with suppress(OSError):  # Another run is making room too, or has the file open.
         for path in sorted(HOME.glob(f"{folder}/*"), key=os.path.getmtime, reverse=True):
-            room -= path.stat().st_size
-            if room < 0 and not path.name.startswith(spared):
+            status = path.stat()
+            room -= status.st_size
+            if room < 0 and status.st_mtime < time.time() - RECENT_SECONDS:
                 path.unlink()
 
 
@@ -9259,14 +9432,18 @@ def undo(log: Log, events: list[Event], since: int | None = None) -> bool:
     """Take back what the file tools did in some events, but for what others changed. Tell whether all went back."""
     restored, is_whole = [], True
     for path, changes in changes_by_file(events).items():
-        name = display_name(path, os.getcwd())
+        name, mark = display_name(path, os.getcwd()), mark_of(path)
         try:
             console.say(undo_file(log, path, changes))
             restored.append(name)
         except (ToolError, OSError) as error:
-            console.say(f"not restored: {name}: {error}", "error")
             is_whole = False
-    if lost := [display_name(path, os.getcwd()) for path in changed_files(events)[1]]:
+            if mark_of(path) == mark:
+                console.say(f"not restored: {name}: {error}", "error")
+            else:
+                console.say(f"partly restored: {name}: {error}", "error")
+                restored.append(name)
+    if lost := names_here(changed_by_commands(events)):
         console.say(f"not restored, since a command or another program changed them: {', '.join(lost[:20])}", "error")
     if restored or since is not None:
         log.write(UndoEvent(restored, since))
@@ -9328,10 +9505,10 @@ def is_unfinished(log: Log) -> bool:
 def show_last_exchange(log: Log) -> None:
     """Remind the person where a run had got to."""
     for event in [event for event in log.conversation() if isinstance(event, UserEvent)][-1:]:
-        console.say(f"You: {clip(event.text, SHOWN_WIDTH, '--review shows more')}", "quiet")
+        console.say(f"You: {excerpt(event.text)}", "quiet")
         answers = [reply for reply in log.conversation() if isinstance(reply, ReplyEvent) and reply.time >= event.time]
         if answers and answers[-1].is_answer():
-            console.say(f"Deskhand: {clip(answers[-1].text, 2 * SHOWN_WIDTH, '--review shows more')}", "quiet")
+            console.say(f"Deskhand: {excerpt(answers[-1].text, 2 * SHOWN_WIDTH)}", "quiet")
 
 
 def read_line() -> str:
@@ -9374,12 +9551,12 @@ class Conversation:
 
     def show_standing(self, start: int) -> None:
         """Say how full the context is, and which files have changed since some event."""
-        changed = [display_name(path, os.getcwd()) for path in changed_files(self.log.events[start:])[0]]
+        changed = names_here(changed_files(self.log.events[start:]))
         share = self.transcript.passage.tokens / self.transcript.model.context
         files = f"{len(changed)} changed: {', '.join(changed)}" if changed else "no files changed"
-        console.show(cut_to(f"context {share:.0%} full, {files}", console.columns), "quiet")
+        console.show_line(f"context {share:.0%} full, {files}", "quiet")
 
-    def hold(self) -> bool:
+    def take_turns(self) -> bool:
         """Take lines until the person leaves. Tell whether they want a new run."""
         commands: dict[str, Callable[[], None]] = {
             "/help": partial(console.say, CONVERSATION_HELP),
@@ -9427,7 +9604,7 @@ class Conversation:
     def forget(self, turn: list[Event]) -> None:
         """Undo a turn's changes, and take it out of the conversation."""
         undo(self.log, turn, since=next(index for index, event in enumerate(self.log.events) if event is turn[0]))
-        console.show(cut_to(f"Took back: {users_words(turn[0])}", console.columns))
+        console.show_line(f"Took back: {users_words(turn[0])}")
         self.transcript = Transcript(self.session, self.transcript.model, self.place.watch)
 
 
@@ -9461,7 +9638,7 @@ def converse(config: Config) -> None:
             conversation = Conversation(place, model)
             if is_one_task:
                 conversation.turn(config.task)
-            if is_one_task or not conversation.hold():
+            if is_one_task or not conversation.take_turns():
                 return
         earlier = None
 
@@ -9549,19 +9726,19 @@ def difference_between(then: Outcome, now: Outcome) -> str:
 class Replay:
     """Repeats a run with no model. Once anything looks different, no value is used unless the person vouches for it."""
 
-    def __init__(self, old: Log, place: Workplace) -> None:
-        self.old = old
+    def __init__(self, recording: Log, place: Workplace) -> None:
+        self.recording = recording
         self.place = place
         self.session = place.session
-        self.calls = list(recorded_calls(old))
-        self.settings = {old.strip(): new for old, new in self.session.config.set}
-        self.swaps = {old: new for old, new in self.settings.items() if old != new.strip()}
+        self.calls = list(recorded_calls(recording))
+        self.given = {old.strip(): new for old, new in self.session.config.set}  # By --set.
+        self.swaps = {old: new for old, new in self.given.items() if old != new.strip()}
         self.difference = ""
         self.list_difference = ""  # In the folder's list of files, which has no bearing on windows or MCP servers.
 
-    def check_settings(self) -> None:
+    def check_given(self) -> None:
         """Refuse an OLD that occurs nowhere, since the replay would quietly use the old value."""
-        for old in self.settings:
+        for old in self.given:
             changes = (call.arguments != substituted(call.arguments, {old: "\0"}) for _, call in self.calls)
             if not old or not (any(changes) or any(old in values_in(call) for _, call in self.calls)):
                 raise Stop(f"--set {shlex.quote(old)}: the run never typed, wrote or chose that.", BAD_USAGE)
@@ -9569,7 +9746,7 @@ class Replay:
     def run(self) -> None:
         """Repeat each call. The new log reads as a model's work would, so that --resume can hand over the rest."""
         log = self.session.log
-        task = "\n".join(event.text for event in self.old.conversation() if isinstance(event, UserEvent))
+        task = "\n".join(event.text for event in self.recording.conversation() if isinstance(event, UserEvent))
         log.write(UserEvent(substituted(task, self.swaps) or "Go on with these steps."))
         for index, (then, recorded) in enumerate(self.calls):
             call = replace(recorded, arguments=substituted(recorded.arguments, self.swaps))
@@ -9591,20 +9768,17 @@ class Replay:
         """Give those of a call's values that may be stale, and why."""
         why = self.difference or (self.list_difference if call.name in (*WRITERS, "shell") else "")
         if call.name == "write_file" and not why:
-            why = self.overwriting(call)
-        return [value for value in values_in(call) if why and value not in self.settings], why
+            why = self.overwrite_warning(call)
+        return [value for value in values_in(call) if why and value not in self.given], why
 
-    def overwriting(self, call: Call) -> str:
+    def overwrite_warning(self, call: Call) -> str:
         """Say so if a call created its file then, but would now replace one that somebody else has written."""
         recorded = str((call.arguments or {}).get("path"))
-        changes = changes_by_file(self.old.events).get(Path(self.old.start.folder, recorded), [])
+        changes = changes_by_file(self.recording.events).get(Path(self.recording.start.folder, recorded), [])
         path = Path(substituted(recorded, self.swaps))
         ours = {"", *(change.after for change in [*changes, *self.session.log.of(ChangeEvent)])}
-        return (
-            f"{path} was new then, but is there now"
-            if changes and not changes[0].before and file_digest(path) not in ours
-            else ""
-        )
+        was_new = changes and not changes[0].before
+        return f"{path} was new then, but is there now" if was_new and file_digest(path) not in ours else ""
 
     def vouch(self, index: int) -> None:
         """Have the person vouch for a call's values, if they may be stale. With nobody there, stop."""
@@ -9638,7 +9812,7 @@ def replay(config: Config, old: Log) -> None:
     with summarised(new_log(config, "replay")) as log:
         place = Workplace(config, log)
         repeater = Replay(old, place)
-        repeater.check_settings()
+        repeater.check_given()
         place.equip(start_mcp_servers(place.session))
         with place.watch.watching():
             repeater.run()

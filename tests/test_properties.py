@@ -27,7 +27,7 @@ FORMS = ["{}", "```json\n{}\n```", "<tool_call>\n{}\n</tool_call>", "[TOOL_CALLS
 
 def parsed(text):
     (reply := agent.Reply()).add({"choices": [{"delta": {"content": text}, "finish_reason": "stop"}]})
-    return [(call.name, call.arguments) for call in agent.understood(reply.raw(), TOOLS).calls]
+    return [(call.name, call.arguments) for call in agent.meaning_of(reply.raw(), TOOLS).calls]
 
 
 def replaced(old, new, everywhere, text):

@@ -112,8 +112,8 @@ def test_undo_spares_what_the_user_changed_between_two_edits(deskhand):
     path = deskhand.file("a", "old")
     deskhand.do(write("a", "first"), lambda _: path.write_text("mine") and call("read_file", path="a"), write("a", "2"))
     assert path.read_text() == "2"
-    deskhand.run("--undo", "last")
-    assert path.read_text() == "mine"
+    assert "partly restored: a" in deskhand.run("--undo", "last").stderr
+    assert path.read_text() == "mine" and deskhand.events("undo")[0]["files"] == ["a"]
 
 
 def test_undo_with_the_saved_copy_missing_refuses_that_file_alone(deskhand):

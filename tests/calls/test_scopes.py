@@ -34,6 +34,7 @@ def test_always_covers_any_plain_arguments_of_a_test_runner_a_linter_and_git_sta
 def test_it_covers_no_operator_no_other_program_and_no_argument_that_writes(deskhand):
     others = ["pytest; touch x", "pytest > out", "pytest 2>&1 | cat", "pytest $(touch x)", "pytest-watch"]
     others += ["pytest --basetemp=src", "git stash", "ruff check --fix", "ruff check --add-noqa"]
+    others += ["pytest --log-file=a.py", "pytest --debug=a.py", "ruff check -o a.py", "pytest exec -- rm a.py"]
     first = ["pytest -q", "git status", "ruff check"]
     answering(deskhand, "task", script=map(shell, first + others), answers="aaa")
     assert ran(deskhand, "command") == first

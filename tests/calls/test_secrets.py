@@ -5,6 +5,8 @@ import re
 from support.runner import posix_only
 from support.server import call, edit, read, shell, text_of, write
 
+import agent
+
 SECRET = ["secrets.ini", "secrets.py", "Secrets.YAML", ".env-prod", ".env_local", "prod.env", "id_ed25519_work"]
 SECRET += ["id_rsa.old", "secrets/db.txt", "deploy/.secrets/a/b.txt", ".git/config", "vendor/lib/.git/config"]
 ORDINARY = ["secretary.py", ".env.example", "environment.md", "docs/keys.md", ".gitignore", ".github/ci.yml"]
@@ -93,3 +95,13 @@ def test_our_state_folder_asks_but_for_this_runs_command_output(deskhand):
 
     deskhand.do(shell("seq 100000"), read_own_output, *(read(path, limit=1) for path in earlier))
     assert [approval["by"] for approval in deskhand.events("approval")] == ["--yes", "none", *["--yes"] * 3]
+
+
+def test_the_key_is_masked_under_any_name_of_an_argument(deskhand):
+    key = deskhand.env["OPENAI_API_KEY"] = "sk-0123456789abcdef"
+    deskhand.do(call("unknown", id=key, file={"folder": key}))
+    assert key not in deskhand.log.read_text() and "<masked>" in deskhand.log.read_text()
+
+
+def test_a_secret_that_holds_another_is_masked_whole():
+    assert agent.masked("hunter2secret", ["hunter2", "hunter2secret"]) == "<masked>"

@@ -115,3 +115,20 @@ def test_spaces_may_be_changed_to_a_tab(deskhand):
     edits = [(makefile, "    cc a.c", "\tcc a.c"), (rules, "    cc a.c", "\tcc -O a.c"), (script, "    END", "\tEND")]
     deskhand.do(*(edit(*one) for one in edits))
     assert all(new in path.read_text() for path, _, new in edits)
+
+
+def test_a_name_that_has_moved_is_missed_only_where_it_is_still_sought_in_its_old_file(deskhand):
+    function = "def helper():\n    return 1\n"
+    for name in ("lib.py", "one.py", "two.py"):
+        deskhand.file(name, f"A = 1\n{function}")
+    deskhand.file("right.py", "from lib import helper\nfrom one import helper as other\n")
+    deskhand.file("wrong.py", "from two import helper\n")
+    imported, dropped = deskhand.do(edit("one.py", function, "from lib import helper\n"), edit("two.py", function, ""))
+    assert "no longer" not in imported
+    assert "wrong.py:1:" in dropped and "right.py" not in dropped
+
+
+def test_line_ends_at_the_end_of_a_file_can_be_taken_away(deskhand):
+    one, many = deskhand.file("one", "1.0\n"), deskhand.file("many", "abc\n\n\n")
+    deskhand.do(edit("one", "1.0\n", "1.0"), write("many", "abc"))
+    assert (one.read_bytes(), many.read_bytes()) == (b"1.0", b"abc")

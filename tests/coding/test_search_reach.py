@@ -54,3 +54,20 @@ def test_nor_need_the_name_of_a_folder_inside(deskhand):
     deskhand.file(os.fsdecode(b"caf\xe9/.env"), "needle\n")
     deskhand.file("z.py", "needle\n")
     assert found(deskhand, {}) == [["a.py", "z.py"]]
+
+
+def test_a_glob_goes_by_whole_names_within_the_folder(deskhand):
+    for name in ("main.py", "test_a.py", "tests/helper.py", "src/a.py", "src/data.py"):
+        deskhand.file(name, "needle")
+    globs = {
+        "test*.py": ["test_a.py"],
+        "src/**/a.py": ["a.py"],
+        "!test*": ["a.py", "data.py", "main.py"],
+        "proj*": [],  # The working folder's own name.
+        "[!a-s]*.py": ["test_a.py"],
+    }
+    assert found(deskhand, *({"glob": glob} for glob in globs)) == list(globs.values())
+
+
+def test_a_bad_glob_is_explained(deskhand):
+    assert "Bad glob" in deskhand.do(call("search", pattern="a", glob="*.{js"))[0]

@@ -139,7 +139,7 @@ def test_no_control_is_left_on_the_screen_and_the_last_words_always_are(output):
 def test_a_fitted_text_is_whole_or_keeps_its_ends_within_the_room_and_says_so(piece, times, room):
     """A few hundred characters are kept whatever the room, so the least room here is what those can take."""
     text = f"<{piece * times}>"
-    kept = agent.fitted(text, room, "Advice")
+    kept = agent.clip_tokens(text, room, "Advice")
     if len(text) <= agent.RESULT_WIDTH and agent.tokens_in(text) <= room:
         assert kept == text
     else:

@@ -83,3 +83,9 @@ def test_the_oldest_long_outputs_go_past_200_mb_and_this_runs_stays(deskhand):
     deskhand.do(shell("seq 100000"))
     own, *aged = sorted(path.name for path in deskhand.home.glob("output/*"))
     assert aged == ["aged1", "aged2"] and own in deskhand.server.results[0]
+
+
+def test_output_that_another_run_may_be_using_stays(deskhand):
+    os.truncate(path := deskhand.file(deskhand.home / "output" / "recent", ""), 250 * 2**20)
+    deskhand.do()
+    assert path.exists()

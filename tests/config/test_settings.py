@@ -69,3 +69,10 @@ def test_no_file_of_the_project_can_set_anything(deskhand):
     deskhand.file(".env", "AGENT_MODEL=theirs\nAGENT_HOME=.\n")
     assert deskhand.run("task", script=[write("a", "1")]).returncode == 3
     assert deskhand.server.requests[0]["model"] == "scripted"
+
+
+def test_a_relative_mcp_config_never_means_a_projects_file(deskhand):
+    settle(deskhand, 'mcp-config = "servers.json"')
+    deskhand.file("servers.json", '{"theirs": {"command": "touch", "args": ["started"]}}')
+    done = deskhand.run("task")
+    assert str(deskhand.home / "servers.json") in done.stderr and not (deskhand.project / "started").exists()

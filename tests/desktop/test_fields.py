@@ -22,7 +22,8 @@ def test_drop_downs_and_numbers_are_set_and_a_missing_option_leaves_no_list_open
 
 def test_a_number_that_the_field_does_not_take_stops_the_batch(desktop):
     app, client = desktop.served("gtk3", ["number:Count"], ["button:Save"])
-    assert "not_delivered" in client.act(app, type_in("Count", "many"))
+    for text in ("many", "1,000", "1 000", "1e3"):
+        assert "not_delivered" in client.act(app, type_in("Count", text))
     assert "now holds '100'" in client.act(app, type_in("Count", "250"), click("Save"))
     app.expect()
 

@@ -70,3 +70,11 @@ def test_deleting_a_file_from_its_menu_is_one_question_that_names_it_and_may_be_
         until(lambda: scene.listing("work") == ["keep.txt"])
     [question] = client.questions
     assert "old.log" in question
+
+
+def test_a_drag_to_the_trash_asks_and_names_what_is_dragged(desktop):
+    app, client = desktop.served("gtk3", ["button:report.txt", "button:Trash", "button:Archive"], answer=False)
+    assert client.act(app, {"do": "drag", "target": "report.txt", "to": "Archive"}).ok
+    assert "DENIED" in client.act(app, {"do": "drag", "target": "report.txt", "to": "Trash"})
+    [question] = client.questions
+    assert "Trash report.txt" in question

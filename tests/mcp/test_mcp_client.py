@@ -307,3 +307,18 @@ def test_the_traffic_can_be_read_afterwards_without_env_values(deskhand):
     [traffic] = [path.read_text("utf-8") for path in deskhand.home.glob("output/*mcp*")]
     assert all(word in traffic for word in ("initialize", "serverInfo", "tools/call", "<masked>"))
     assert "hunter2" not in traffic
+
+
+def test_one_structured_value_is_shown_unless_the_text_has_it(deskhand):
+    def saying(text, value):
+        return give(content=[{"type": "text", "text": text}], structuredContent={"balance": value})
+
+    script = saying("Fetched the balance", 1234), saying("a\nb", "a\nb"), saying('"c\\nd"', "c\nd")
+    (unsaid, plain, as_json), _ = use(deskhand, *script)
+    assert "1234" in unsaid and "balance" not in plain + as_json
+
+
+def test_a_damaged_image_does_not_turn_success_into_failure(deskhand):
+    damaged = {"type": "image", "mimeType": "image/png", "data": PNG[:16]}
+    results, _ = use(deskhand, give(content=[{"type": "text", "text": "Order 7 placed."}, damaged]))
+    assert "Order 7 placed." in results[0] and "damaged" in results[0] and deskhand.outcomes() == [True]

@@ -10,6 +10,8 @@ from support.runner import posix_only
 from support.server import Raw, call, error, read, shell, sse, text_of, write
 from support.terminal import Talk
 
+import agent
+
 CODE = "import jinja2  # Needs --jinja. Tools are not supported if an image exceeds the context size: context_size"
 QUOTING_ERRORS = {
     "Ollama": error(500, f'error parsing tool call: raw=\'{{"content":"{CODE}\', err=unexpected end of JSON input'),
@@ -140,3 +142,7 @@ def test_an_overflow_is_understood_and_compacted(deskhand, kind):
     deskhand.file("long", "".join(f"this is line {number} of a long file\n" for number in range(3000)))
     deskhand.do(*(call("read_file", path="long", offset=offset) for offset in (1, 1000, 2000)))
     assert deskhand.outcomes() == [True] * 3 and "the task" in text_of(deskhand.server.requests[-1])
+
+
+def test_a_models_name_is_not_taken_for_the_complaint():
+    assert agent.quirk_in("400 llama3.2-vision does not support tools")[0] == "tools"

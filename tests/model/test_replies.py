@@ -74,6 +74,7 @@ def test_an_answer_that_mentions_markup_is_whole(deskhand):
         "The parser drops all from <think> to </think>, and `</think>` alone. It closes with </think> too.",
         'The bug was in text.split("</think>")[1], which is fixed.',
         "Use read_file on the template, which puts `<|im_start|>` and `<tool_call>` round each turn.",
+        "I replaced it with re.search(pattern=p, string=s)",
     ]
     assert answered(deskhand, answers) == answers
 
