@@ -3310,6 +3310,7 @@ LISTS = ("table", "tree table", "tree", "list", "list box", "layered pane")
 PROSE = ("paragraph", "heading", "section", "list item", "table cell", "static", "caption", "block quote")
 SHEET_SIZE = 1_000_000  # A table with more children is a spreadsheet.
 DESKTOPS_OWN = re.compile("gnome-shell|mutter|xdg-desktop-portal|plasmashell|kwin")  # They ask for consent.
+HOURS = re.compile("(?i)hours?|stunden?|heures?|horas?|小?[时時]")
 SEARCHED_ROWS = 20_000
 KEPT_ROLES = 50_000
 BOXES = ("filler", "panel", "group", "generic", "widget", "viewport", "scroll pane")
@@ -3522,12 +3523,12 @@ class AtspiWalk:
             parent.unseen += is_scrolled_away
             return
         node = await self.bus.basics(handle, self.quirks)
-        if not node.role or (shows and await self.is_phantom(handle, node, parent)):
-            parent.unseen += node.role == "list item"
-            return
         is_unscaled = node.role == "document web" and node.extents.width == parent.box.width  # As Chromium's pages are.
         scale = 1 if is_unscaled else place.scale
         element = self.element(handle, node, states, scale)
+        if not node.role or (shows and await self.is_phantom(element, node, parent)):
+            parent.unseen += node.role == "list item"
+            return
         if is_scrolled_away:
             element.states.append("off screen")
         if parent.role == "sheet":
@@ -3556,6 +3557,8 @@ class AtspiWalk:
         children = await self.children(element, node)
         inside = Place(element, place.scale, scrolls)
         await together(*(self.read(child, inside) for child in children))
+        if self.quirks.is_browser and is_time(element):  # Firefox has no role for one.
+            element.role = "date editor"
         if self.quirks.makes_rows_lazily and node.role == "list" and children:
             attributes = await self.bus.call(children[0], "Accessible.GetAttributes") or {}
             element.unseen += max(0, int(attributes.get("setsize", 0)) - len(children))
@@ -3574,16 +3577,18 @@ class AtspiWalk:
             role = "entry"
         return Element(role, name, box, (handle[0], handle[1]), words, is_number=node.role.startswith("spin"))
 
-    async def is_phantom(self, handle: Handle, node: Basics, parent: Element) -> bool:
+    async def is_phantom(self, element: Element, node: Basics, parent: Element) -> bool:
         """Tell whether a node that seems to show does not."""
         if node.role == "menu bar" and not node.extents.height:  # LibreOffice has a second bar, with no height.
             return True
         if node.role == "table cell" and not node.extents.width:  # GTK 3 keeps a row's unused parts so.
             return True
+        if (node.role, parent.role) == ("frame", "frame"):  # Qt moves a dock that is behind another out of the window.
+            return not element.box.overlaps(parent.box)
         if parent.role == "combo box" and node.role in (*LISTS, *MENUS):  # Most say that they show when closed.
-            return not self.window.popups and "expanded" not in parent.states
+            return not (self.window.popups and node.extents.area) and "expanded" not in parent.states
         if self.quirks.hides_by_contains:
-            return not await self.bus.call(handle, "Component.Contains", "iiu", *node.extents.centre, 1)
+            return not await self.bus.call(element.handle, "Component.Contains", "iiu", *node.extents.centre, 1)
         return False
 
     async def lower_libreoffice(self, pane: Element, menu_height: int) -> None:
@@ -3791,7 +3796,11 @@ class Atspi:
         scale = max(1, round(window.box.width / max(1, extents.width)))  # Toolkits report logical pixels.
         origin = gtk4_origin(window.box, extents, scale) if quirks.counts_from_window else (0, 0)
         walk = AtspiWalk(self.bus, quirks, window, origin, whole=whole)
-        await together(*(walk.read(top, Place(root, scale)) for top in [handle, *popups]))
+        await walk.read(handle, Place(root, scale))
+        for menu in popups:
+            content = await self.bus.children(menu)
+            if not any(element.handle in content for element in root.walk()):  # GTK 3 has a drop-down's list in both.
+                await walk.read(menu, Place(root, scale))
         for popup in window.popups if quirks.misplaces_popups else ():
             move_into(popup, root)
 
@@ -3858,8 +3867,9 @@ class Atspi:
         return self.quirks[element.handle[0]].actions_freeze
 
     def press(self, element: Element) -> bool:
-        """Do a control's first action."""
-        return self.operate(element.handle, "Action.DoAction", "i", 0)
+        """Do a control's first action. Firefox has none until some time after it is asked, and yet reports success."""
+        has_action = self.run(self.bus.get(element.handle, "Action.NActions")) != 0
+        return has_action and self.operate(element.handle, "Action.DoAction", "i", 0)
 
     def set_text(self, element: Element, text: str) -> bool:
         """Replace a field's text, or a slider's or a number field's value."""
@@ -3927,6 +3937,13 @@ def may_have_bridge(pid: int) -> bool:
         return bool(re.search(b"libatk|Qt", Path(f"/proc/{pid}/maps").read_bytes()))
     except OSError:
         return True
+
+
+def is_time(element: Element) -> bool:
+    """Know a field for a time by its parts: nothing but fields, of which one is the number of hours."""
+    parts = element.children
+    has_hours = any(part.is_number and HOURS.fullmatch(part.name) for part in parts)
+    return has_hours and len(parts) > 1 and all(map(Element.is_field, parts))
 
 
 def has_page(root: Element) -> bool:
@@ -5153,6 +5170,7 @@ def settle(state: Callable[[], object], quiet: float = 0.15) -> None:
 ROW_WIDTH = 200
 NAMED_BY_LABEL = (*FIELDS, "combo box", "date editor", "slider")
 LABELS = ("label", "text", "static")
+TICKS = "✓√□☐☑ "  # What OCR makes of a check box before its label.
 ALIGNED = 10  # Left edges nearer than this many pixels are in one column.
 
 Census = Counter[tuple[str, str]]  # How often each role and name occurs.
@@ -5177,7 +5195,8 @@ def viewport_within(element: Element, outer: Box | None) -> Box | None:
     """Give the box outside which an element's children do not show, if there is one."""
     if element.is_pressable():  # Its menu may hang outside the pane.
         return None
-    is_pane = is_scrolling(element) or (element.role == "list" and element.unseen)
+    has_choice = any("selected" in child.states for child in element.children)  # As against a page's bullet list.
+    is_pane = is_scrolling(element) or (element.role == "list" and (element.unseen or has_choice))
     return element.box if is_pane and min(element.box.width, element.box.height) > 0 else outer
 
 
@@ -5274,7 +5293,8 @@ def row_of(twin: Element, holder: Element, siblings: list[Element]) -> str:
 
 def names_besides(twin: Element, tree: Element) -> list[str]:
     """List the names in a tree that are not the twin's."""
-    return [element.name for element in tree.walk() if element.name not in ("", twin.name)]
+    names = (element.name.lstrip(TICKS) for element in tree.walk() if element.name != twin.name)
+    return list(filter(None, names))
 
 
 def element_at(elements: Iterable[Element], point: Point) -> Element | None:
@@ -5297,6 +5317,7 @@ CONTROL_WIDTHS = range(15, 900)
 CONTROL_HEIGHTS = range(15, 150)
 MARK_WIDTHS = range(12, 60)
 FIELD_SHAPE = 4  # An empty frame this many times wider than it is high is a field.
+MOST_FIELDS = 60  # More empty frames than this are the cells of a grid.
 STRAIGHT = 0.95  # An edge runs along this much of each side of a frame.
 BORDERS = 8  # A frame's upper and lower borders take up this many pixels at most.
 INK = 40  # A pixel that differs this much from its background is drawn on it.
@@ -5569,8 +5590,9 @@ def elements_in(pixels: "Pixels", ocr: Ocr) -> list[Element]:
     texts = texts_in(pixels, ink, outlines, frames, ocr)
     outlines += bare_marks(ink, outlines + [text.box for text in texts])
     icons = [icon_in(outline, texts, ink) for outline in outlines]
-    entries = [field_in(frame, texts, ink) for frame in frames]
-    return texts + [element for element in icons + entries if element]
+    entries = list(filter(None, (field_in(frame, texts, ink) for frame in frames)))
+    is_grid = sum(not entry.value for entry in entries) > MOST_FIELDS
+    return [*texts, *filter(None, icons), *([] if is_grid else entries)]
 
 
 # ── Templates ──
@@ -5661,14 +5683,16 @@ class Snapshot:
         return any(text.casefold() in str(element).casefold() for element in self.elements)
 
     def blind_area(self) -> Box | None:
-        """Find where only sight can tell what shows: a window with no tree, or a large view that is empty in it."""
+        """Find where only sight can tell what shows: a window, a pop-up or a large view that the tree leaves empty."""
         if not self.elements:
             return self.window.box
         if self.window.is_native:  # Wayland gives no picture of it.
             return None
+        if self.window.popups and not any(map(self.is_in_popup, self.elements)):
+            return self.window.popups[-1]
         panes = [element for element in self.elements if element.role.endswith(("scroll pane", "directory pane"))]
-        views = [view for pane in panes for view in pane.children if view.role in ("panel", "drawing area")]
-        empty = (view.box for view in views if not view.children)
+        views = [view for pane in panes for view in pane.children] + list(filter(None, [self.focused()]))
+        empty = (view.box for view in views if view.role in ("panel", "drawing area") and not view.children)
         return next((box for box in empty if box.area > self.window.box.area / 4), None)
 
     def is_in_popup(self, element: Element) -> bool:
@@ -5780,9 +5804,10 @@ class Grants:
             raise ToolError("DENIED: no input goes to a terminal, the agent's own window, or one of unknown owner.")
 
 
-def identity_of(element: Element, window: Box, ordinal: int) -> object:
+def identity_of(element: Element, window: Box, ordinal: int, *, has_twin: bool) -> object:
     """Give what lasts of an element, to tell it from those of the same role, name and row."""
-    if element.role.endswith("cell") or (element.name and element.is_by_sight()):  # These have only their order.
+    is_lone_word = element.is_by_sight() and element.name and not has_twin  # It may move, and is still the same.
+    if is_lone_word or element.role.endswith("cell"):  # A cell may get a new handle at each reading.
         return ordinal
     x, y = element.box.relative_to(window).centre
     return element.handle or (x // 8, y // 8, element.shape)
@@ -5797,12 +5822,16 @@ class Observer:
         self.ocr = ocr
         self.treeless: set[int] = set()  # The processes that have been found to have no tree.
         self.window = Window(0, 0, "", "", Box(0, 0, 0, 0))
+        self.earlier = 0  # The id of the window from which we moved on to this one.
         self.met: set[int] = set()  # The ids at the last listing, by which a new dialog is known.
         self.refs: dict[object, str] = {}  # By what makes an element the same one.
 
     def turn_to(self, text: str) -> Window:
         """Begin to work on a window. With no text, stay with the current one."""
-        self.window = self.grants.select(text or f"w{self.window.id}")
+        chosen = self.grants.select(text or f"w{self.window.id}")
+        if chosen.id != self.window.id:
+            self.earlier = 0
+        self.window = chosen
         self.met = {window.id for window in self.grants.windows()}
         return self.window
 
@@ -5811,10 +5840,13 @@ class Observer:
         windows = self.grants.windows()
         ours = [window for window in windows if window.pid == self.window.pid and window.granted]
         dialogs = [window for window in ours if window.modal or window.id not in self.met]
-        choices = dialogs + [window for window in ours if window.id in (self.window.id, self.window.owner)]
+        known = (self.window.id, self.window.owner, self.earlier)
+        choices = dialogs + [window for number in known for window in ours if window.id == number]
         if not choices:
             raise WindowClosedError("NOT_FOUND: the window has closed. look lists the others.")
         current = choices[0]
+        if current.id not in known:
+            self.earlier = self.window.id
         above = [window.box for window in windows[: windows.index(current)] if not window.hidden]
         covers = tuple(box for box in above if box.overlaps(current.box))
         popups = tuple(popup.box for popup in self.platform.popups(current))
@@ -5889,7 +5921,8 @@ class Observer:
         found = elements_in(photo.part(area), self.ocr)
         for element in found:
             element.box = element.box.moved(area.x, area.y)
-        added = self.give_refs(sight_tree(self.window, found, in_tree))
+        showing = Snapshot(self.window, in_tree).uncovered()
+        added = self.give_refs(sight_tree(self.window, found, showing))
         # Text at the left of a frame is a field's only if the frame has a label. Else it is a row of a list.
         added = tuple(element for element in added if element.name or not element.value)
         return replace(snapshot, window=self.window, elements=in_tree + added, photo=photo)
@@ -5902,13 +5935,14 @@ class Observer:
 
     def give_refs(self, root: Element, *, whole: bool = False) -> tuple[Element, ...]:
         """Tidy a tree and give out refs. An element keeps its ref only while it keeps its role, name and row."""
-        tidy(root, whole=whole)
+        census = tidy(root, whole=whole)
         elements = root.descendants()
         alike: Counter[object] = Counter()
         for element in elements:
             likeness = self.window.id, element.role, element.name, element.row
             alike[likeness] += 1
-            identity = likeness, identity_of(element, root.box, ordinal=alike[likeness])
+            has_twin = census[element.role, element.name] > 1
+            identity = likeness, identity_of(element, root.box, alike[likeness], has_twin=has_twin)
             element.ref = self.refs.setdefault(identity, f"e{len(self.refs) + 1}")
         return tuple(elements)
 
@@ -6048,7 +6082,7 @@ def plain_name(name: str) -> str:
 
 def as_seen(name: str) -> str:
     """Reduce a name to what OCR can be trusted with: no tick before it, and no difference between l, I and 1."""
-    return plain_name(name.lstrip("✓√ ")).translate(LOOK_ALIKES)
+    return plain_name(name.lstrip(TICKS)).translate(LOOK_ALIKES)
 
 
 def elements_named(step: Step, elements: Sequence[Element]) -> list[Element]:
@@ -6123,7 +6157,8 @@ def candidates(step: Step, snapshot: Snapshot) -> list[Element]:
         named = [*filter(snapshot.is_in_popup, named)] or named
     named = clickable(named or showing_option(step, snapshot))
     if isinstance(step, OpenMenu):
-        return named
+        is_bar_by_sight = not snapshot.window.popups and all(map(Element.is_by_sight, named))
+        return sorted(named)[:1] if is_bar_by_sight else named  # A menu bar is above any namesake.
     return [element for element in named if set(named).isdisjoint(element.descendants())]
 
 
@@ -6134,7 +6169,8 @@ def locate(step: Step, snapshot: Snapshot) -> Element:
         lines = [f"{element.ref} {element}" for element in found[:20]]
         raise ToolError("\n".join(["AMBIGUOUS_TARGET: use a ref:", *lines]))
     if not found and step.do == "type" and elements_named(step, snapshot.elements):
-        raise ToolError("NOT_FOUND: that is no field, and leads to none. To type at the caret, give no target.")
+        advice = "To replace a cell's or a large box's text, double_click it, press ctrl+a, and type with no target."
+        raise ToolError(f"NOT_FOUND: that is no field, and leads to none. {advice}")
     if not found:
         raise ToolError(f"{'STALE_REF' if step.ref else 'NOT_FOUND'}: no such control shows now. Look again.")
     if "disabled" in found[0].states:
@@ -6313,7 +6349,10 @@ def pressed_by_pointer(step: Step, target: Element | None, buttons: list[Element
         return []
     if target.is_field():  # By sight, a wide button can pass for a field.
         return [button for button in buttons if button.box.overlaps(target.box) and not button.is_field()]
-    return [target, *(button for button in buttons if button.box.overlaps(target.box))]
+    touched = [button for button in buttons if button.box.overlaps(target.box)]
+    if target.role == "text" and step.is_named():  # The boxes of a tight menu's lines overlap.
+        touched = [button for button in touched if button.box.is_on_line_of(target.box)]
+    return [target, *touched]
 
 
 def pressed_by_keys(step: Step, chord: str, focus: Element | None, buttons: list[Element]) -> list[Element]:
@@ -6660,6 +6699,7 @@ STRAY_MARKS = 2  # OCR may take a field's arrow or icon for this many characters
 LEAST_SHOWN = 12  # Any field shows this many characters of a long text.
 POINTED_LINE = 300  # A field that is known only by a point is read this many pixels to each side.
 LISTED_OPTIONS = 30
+SCROLL_ARROW = 24  # Pixels.
 DATE_UNITS = ("year|jahr|ann|año|年", "month|monat|mois|mes|月", "day|tag|jour|día|日")  # In the order of 2027-01-31.
 WORKED_OUT = re.compile(r"=.*|[\d\s.,:/%$€-]+")  # A sheet shows a formula's result, and a number in its own format.
 
@@ -6817,6 +6857,7 @@ class Typist:
             before = {element.handle for element in self.observer.read().elements}
             self.hand.click(self.target.box.centre)
             poll(lambda: self.observer.follow().popups, 1)
+            poll(partial(self.options, before), READ_SECONDS)
             self.pick_from_list(text, before)
         return self.confirm(is_right)
 
@@ -6842,10 +6883,21 @@ class Typist:
         self.await_stillness()
         for popup in self.observer.window.popups[-1:]:
             self.hand.scroll_until(wanted, popup)
+            self.clear_of_edge(wanted, popup)
         if not (found := wanted()):
             self.hand.keys("escape")
             raise ToolError(f"NOT_FOUND: it has no such option, but {list(offered)[:LISTED_OPTIONS]}.")
         self.hand.click(found[-1].box.centre)
+        poll(lambda: not self.observer.platform.popups(self.observer.window), 1)  # Or it would take the next click.
+
+    def clear_of_edge(self, find: Callable[[], list[Element]], popup: Box) -> None:
+        """Scroll an option away from its list's edge, where it may lie under an arrow, for as long as it moves."""
+        inner = popup.grown(0, -SCROLL_ARROW)
+        tried = set()
+        while (found := find()) and not inner.holds(point := found[-1].box.centre) and point not in tried:
+            tried.add(point)
+            self.hand.scroll(popup.centre, 1 if point[1] > popup.centre[1] else -1)
+            self.await_stillness()
 
     def fill_date(self, text: str) -> str:
         """Type each part of a date or a time into its own little field."""
@@ -6856,8 +6908,11 @@ class Typist:
                 index for part in parts for index, unit in enumerate(DATE_UNITS) if re.match(unit, part.name.lower())
             ]
             values = [values[index] for index in units] + values[len(DATE_UNITS) :]
+        if re.search(r"(?<![\d:])\d\d?:\d\d$", text) and parts and "AM/PM" in parts[-1].name:
+            hour, minutes = int(values[-2]), values[-1]
+            values[-2:] = [f"{hour % 12 or 12:02}", minutes, "PM" if hour // 12 else "AM"]
         if len(values) != len(parts):
-            raise ToolError(f"it takes {[part.name for part in parts]}. Give a date as YYYY-MM-DD.")
+            raise ToolError(f"it takes {[part.name for part in parts]}. Give a date as YYYY-MM-DD, a time as HH:MM.")
         for part, value in zip(parts, values):
             typist = Typist(self.hand, part, self.afterwards)
             typist.focus()
@@ -6990,7 +7045,7 @@ class Batch:
         snapshot, target = self.aim(step)
         if not snapshot.window.popups:  # The person may have closed them.
             self.memory.trail = []
-        if target and is_needless(step, target):
+        if target and is_done_already(step, target):
             return ""
         if target and self.memory.trail and is_behind_menus(target, snapshot):
             self.close_menus()
@@ -7016,7 +7071,8 @@ class Batch:
         conceal_password(self.session.log, step, [target or snapshot.focused()])
         is_known = target and (target.name or target.value or target.is_field() or self.intent)
         if step.do.endswith(("click", "drag")) and not is_known:
-            raise ToolError("DENIED: give a ref, target or x and y; and for a control with no name, an intent.")
+            lacking = "an intent, since the control there has no name" if target else "a ref, a target, or x and y"
+            raise ToolError(f"DENIED: give {lacking}.")
         return snapshot, target
 
     def risks_of(self, step: Step, target: Element | None, snapshot: Snapshot) -> Risks:
@@ -7145,7 +7201,7 @@ class Batch:
             hand.click(point, *CLICKS[step.do])
 
 
-def is_needless(step: Step, target: Element) -> bool:
+def is_done_already(step: Step, target: Element) -> bool:
     """Tell whether a step's part is done already. An open menu would shut, and a cell has had its Enter."""
     if isinstance(step, OpenMenu):
         return any(item.is_listed() for item in target.descendants())
@@ -7448,6 +7504,7 @@ class Desktop:
     def run_batch(self, chosen: Window, steps: list[Step], intent: str) -> Result:
         """Do the steps, and report on each and on what changed."""
         batch = Batch(self.observer, self.session, self.memory, intent)
+        earlier = set(self.observer.met)
         try:
             report = batch.run(steps)
         except ToolError as error:
@@ -7455,13 +7512,17 @@ class Desktop:
         try:
             snapshot = self.observer.observe()
         except WindowClosedError:
-            return Result("\n".join([*report, "The window has closed."]), window=chosen.title)
+            others = [f"Still open: {window}" for window in self.observer.grants.windows() if window.granted]
+            return Result("\n".join([*report, "The window has closed.", *others]), window=chosen.title)
+        new = [window for window in self.observer.grants.windows() if window.id not in {*earlier, snapshot.window.id}]
+        report += [f"Opened: {window}" for window in new]  # Such as a file dialog that another program shows.
         told = self.memory.told.get(snapshot.window.id, Snapshot(snapshot.window))
         self.remember(snapshot)
         report += [str(snapshot.window), *changed_lines(told, snapshot)]
-        if not batch.changed:
+        is_idle = not batch.changed and not new
+        if is_idle:
             report.append("Nothing changed.")
-        return Result("\n".join(report), seen=snapshot.facts(), idle=not batch.changed, window=chosen.title)
+        return Result("\n".join(report), seen=snapshot.facts(), idle=is_idle, window=chosen.title)
 
 
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════

@@ -5,7 +5,7 @@
 A widget is "kind:text", or {"is": "kind:text"} with any of: "id" (the text unless told), "then" (orders to follow when
 it is used), "off" (disabled) and "paint" (magenta, to be found in a screenshot). The kinds are label, button, entry,
 password, number, choice (a drop-down of its "options"), check, list (the text is the number of rows) and canvas, and in
-Chromium date. A field's text is its label. A form of more than 25 rows scrolls, except in Tk.
+Chromium date and time. A field's text is its label. A form of more than 25 rows scrolls, except in Tk.
 In Tk, a widget with "fill" takes up the whole window, and a canvas that is set draws a line.
 
 The record has one JSON list on each line:

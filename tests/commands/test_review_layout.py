@@ -19,7 +19,7 @@ def review(tmp_path_factory):
     """One varied run, its page's source, and that page by day and by night."""
     with ScriptedServer() as server:
         deskhand = Runner(folder := tmp_path_factory.mktemp("review"), server)
-        deskhand.file("a.py", "first\nsecond\nthird\n")
+        deskhand.file("a.py", "from words import *\nfirst\nsecond\nthird\n")
         Image.new("RGB", (1200, 40), "blue").save(deskhand.project / "dot.png")
         script = [edit("a.py", "second", "draft"), edit("a.py", "draft", "final"), write("b.txt", "x" * 500 + "\n")]
         script += [shell("seq -f 'row %g' 60"), shell("echo short$((1+1))"), read("dot.png"), "", calls(("fly", {}))]

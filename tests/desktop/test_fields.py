@@ -93,3 +93,27 @@ def test_writers_map_is_short_and_whole_and_its_search_is_filled_opened_and_clos
         closed = client.act("", click("Close"))
         assert closed.ok and len(closed) < 1000 and "Footnote" not in closed, closed
         assert client.look(app).refs("Dear Smith,") and not client.questions
+
+
+def test_a_time_is_given_by_the_24_hour_clock_whatever_the_field_shows(desktop):
+    app, client = desktop.served("chromium", ["time:Start"], ["time:End"])
+    assert (result := client.act(app, type_in("Start", "00:05"), type_in("End", "14:30"))).ok, result
+    assert (app.text("Start"), app.text("End")) == ("00:05", "14:30")
+
+
+def test_firefox_follows_a_link_at_the_first_click_and_takes_a_time_by_its_label(desktop):
+    form = "<form method=post><label>Arrival <input type=time name=at></label><button>Go</button></form>"
+    with Scene(desktop, {"a.html": "<title>Site</title><a href=b.html>Next</a>", "b.html": form}) as scene:
+        app = scene.start("firefox", "a.html")
+        client = desktop.serve("--yes", "--window", app.title)
+        until(lambda: client.look(app).refs('link "Next"'))
+        assert (result := client.act(app, click("Next"), type_in("Arrival", "14:30"), click("Go"))).ok, result
+        assert until(lambda: scene.posted) == [{"at": "14:30"}]
+
+
+def test_an_option_that_is_scrolled_out_of_a_gtk3_list_is_picked(desktop):
+    options = [f"Kind {letter}" for letter in "ABCDEFGHIJKL"]
+    app, client = desktop.served("gtk3", [{"is": "choice:Kind", "options": options}])
+    app.move(100, int(desktop.run("xdotool", "getdisplaygeometry").split()[1]) - 170)
+    assert "verified" in (result := client.act(app, type_in("Kind", "Kind K"))), result
+    assert app.text("Kind") == "Kind K"

@@ -1,12 +1,15 @@
 """The map is whole and short: what lies off screen or in a pop-up can be reached, and nothing is said twice."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import applications
 from support.desktop import TREES, click, key, magenta, pixels, type_in
 from support.everyday import Scene
 from support.runner import needs
+
+import agent
 
 
 @pytest.mark.parametrize("toolkit", [*TREES, "new-gtk4"])
@@ -98,3 +101,36 @@ def test_a_dialog_that_a_click_opens_takes_keys_without_freezing(desktop):
         client = desktop.serve("--yes", "--window", app.title)
         result = client.act(app, click("File > Save As"), key("escape"), type_in("", "still here"))
     assert result.refs("still here"), result
+
+
+def test_a_ref_by_sight_never_passes_to_a_twin_that_takes_on_its_row():
+    def refs(*neighbours):
+        names = [name for neighbour in neighbours for name in ("Email", neighbour)]
+        boxes = [agent.Box(x, y, 50, 16) for y in (10, 60) for x in (10, 90)]
+        texts = [agent.Element("text", name, box) for name, box in zip(names, boxes)]
+        found = observer.give_refs(agent.Element("window", "", agent.Box(0, 0, 200, 100), children=texts))
+        return [element.ref for element in found if element.name == "Email"]
+
+    observer = agent.Observer(None, None, None)
+    first, second = refs("□ SMS", "SMS")
+    assert refs("SMS", "□ SMS") == [first, second]
+    assert first not in refs("Post", "SMS")
+
+
+def test_an_open_drop_down_is_listed_once_and_a_closed_one_not_at_all(desktop):
+    for toolkit in ("gtk3", "qt"):
+        app, client = desktop.served(toolkit, ["choice:Colour"], [{"is": "choice:Size", "options": ["Small", "Large"]}])
+        opened = client.act(app, click("Size"))
+        assert len(opened.refs('"Large"')) == 1 and not opened.refs("Dark green"), opened
+        assert client.act(app, click("Large")).ok
+
+
+def test_a_window_that_another_program_opens_meanwhile_is_told_of(desktop):
+    app, client = desktop.served("gtk3", ["button:Browse"])
+    client.look(app)
+    with ThreadPoolExecutor() as pool:
+        batch = pool.submit(client.act, app, click("Browse"), {"do": "wait", "text": "Chosen"})
+        app.expect(["click", "Browse"])
+        desktop.form("gtk3", ["label:Files"])
+        app.order("set", "Browse", "Chosen")
+    assert re.search(r"Opened: w\d+ .*not granted", batch.result()), batch.result()
