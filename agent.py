@@ -2175,6 +2175,7 @@ class Watch:
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 INSTRUCTION_NAMES = ("agents.md", "claude.md")  # The first that a folder has counts.
+NOT_THERE = "{} is not there. If it is to be new, create it with write_file. Otherwise list its folder."
 MATCH_WIDTH = 500
 MATCH_TRAIL = 100  # Characters that are shown after a match in a long line.
 GLOB_SIGNS = {  # What each is in a regex.
@@ -2295,7 +2296,7 @@ class Files:
         given = Path(path).expanduser()
         real = given.resolve()
         if not real.exists():
-            missing = Result(f"{path} is not there. List its folder.", ok=False, files={str(real): ""})
+            missing = Result(NOT_THERE.format(path), ok=False, files={str(real): ""})
             return Action(f"{verb} {self.name(real)}", lambda: missing, "observation")
         if not real.is_file() and not real.is_dir():
             raise ToolError(f"{path} is no regular file. List its folder.")
@@ -2373,7 +2374,7 @@ class Files:
         """Replace the exact text old, which must be unique unless all is set. Read the file first."""
         given = Path(path).expanduser()
         if not given.exists():
-            raise ToolError(f"{path} is not there. List its folder, or create it with write_file.")
+            raise ToolError(NOT_THERE.format(path))
         if not old:
             raise ToolError("`old` must be text that is in the file. To add to its end, use write_file with append.")
         if old == new:
@@ -2542,12 +2543,12 @@ def files_holding_names(task: str, folder: Path) -> list[Path]:
 
 
 def preread(files: Files, call: Call) -> PrereadEvent:
-    """List the folder or read a file for the model, unasked, and log that as any read would be."""
+    """List the folder, or read a file or a window, for the model, unasked, and log that as any read would be."""
     started = time.monotonic()
     try:
         action = Action("list", partial(folder_listing, files.folder), "observation")
-        if call.name == "read_file":
-            action = files.read_file(**call.arguments or {})
+        if call.name != "list":
+            action = files.session.tools[call.name].propose(call.arguments or {})
         result = action.run() if action.kind == "observation" else Result("It needs permission.", ok=False)
     except (ToolError, OSError) as error:
         result = failure(error)
@@ -3685,6 +3686,8 @@ class AtspiWalk:
         if element.is_number and not element.value:
             number = await self.bus.get(element.handle, "Value.CurrentValue")
             element.value = f"{number:g}" if number else ""
+            if "AM/PM" in element.name:
+                element.value = {1: "AM", 2: "PM"}.get(number, "")
 
     async def read_prose(self, element: Element, *, is_editable: bool) -> None:
         """Read running text. What can be typed over is a value, and the rest is a name."""
@@ -5776,6 +5779,11 @@ class Grants:
         jobs = [job for job in self.session.log.of(JobEvent) if window.pid in job.pids]  # Chromium overwrites its tag.
         return job_tag(window.pid).startswith(self.session.id) or any(is_running(window.pid, job.time) for job in jobs)
 
+    def only_granted(self) -> int:
+        """Give the id of the granted window if there is just one, and else 0."""
+        granted = [window.id for window in self.windows() if window.granted]
+        return granted[0] if len(granted) == 1 else 0
+
     def select(self, text: str) -> Window:
         """Find a window by id, title or program, waiting for one that is just opening, and ask for its grant."""
         wanted = text.casefold()
@@ -5804,15 +5812,6 @@ class Grants:
             raise ToolError("DENIED: no input goes to a terminal, the agent's own window, or one of unknown owner.")
 
 
-def identity_of(element: Element, window: Box, ordinal: int, *, has_twin: bool) -> object:
-    """Give what lasts of an element, to tell it from those of the same role, name and row."""
-    is_lone_word = element.is_by_sight() and element.name and not has_twin  # It may move, and is still the same.
-    if is_lone_word or element.role.endswith("cell"):  # A cell may get a new handle at each reading.
-        return ordinal
-    x, y = element.box.relative_to(window).centre
-    return element.handle or (x // 8, y // 8, element.shape)
-
-
 class Observer:
     """Keeps to the window that is being worked on, and takes snapshots and pictures of it."""
 
@@ -5827,8 +5826,8 @@ class Observer:
         self.refs: dict[object, str] = {}  # By what makes an element the same one.
 
     def turn_to(self, text: str) -> Window:
-        """Begin to work on a window. With no text, stay with the current one."""
-        chosen = self.grants.select(text or f"w{self.window.id}")
+        """Begin to work on a window. With no text, stay with the current one, or else take the only granted one."""
+        chosen = self.grants.select(text or f"w{self.window.id or self.grants.only_granted()}")
         if chosen.id != self.window.id:
             self.earlier = 0
         self.window = chosen
@@ -5937,13 +5936,18 @@ class Observer:
         """Tidy a tree and give out refs. An element keeps its ref only while it keeps its role, name and row."""
         census = tidy(root, whole=whole)
         elements = root.descendants()
-        alike: Counter[object] = Counter()
+        met: Counter[object] = Counter()
         for element in elements:
-            likeness = self.window.id, element.role, element.name, element.row
-            alike[likeness] += 1
-            has_twin = census[element.role, element.name] > 1
-            identity = likeness, identity_of(element, root.box, alike[likeness], has_twin=has_twin)
-            element.ref = self.refs.setdefault(identity, f"e{len(self.refs) + 1}")
+            kind = element.role, element.name
+            likeness = self.window.id, kind, element.row
+            met.update([kind, likeness])
+            x, y = element.box.relative_to(root.box).centre
+            identity = element.handle or (x // 8, y // 8, element.shape)
+            if element.role.endswith("cell"):  # It may get a new handle at each reading.
+                identity = met[likeness]
+            elif element.name and element.is_by_sight():  # It may move. Among twins, it must keep its turn.
+                identity = met[kind], census[kind]
+            element.ref = self.refs.setdefault((likeness, identity), f"e{len(self.refs) + 1}")
         return tuple(elements)
 
     def state(self, *, with_pixels: bool = False, with_focus: bool = True) -> object:
@@ -6008,6 +6012,13 @@ LABEL_REACH = 4  # A click on a label goes to its field if that is within this m
 SCALE = 1000  # A point is given from 0 to this, across a picture.
 
 
+class Unsaid(str):
+    """An empty text that can be told from one which was given."""
+
+
+NO_TEXT = Unsaid()
+
+
 # One step of `act`. Its docstring is what the model reads.
 @dataclass
 class Step:
@@ -6020,7 +6031,7 @@ class Step:
     target: str = ""
     x: float | None = None
     y: float | None = None
-    text: str = ""
+    text: str = NO_TEXT
     enter: bool = False
     notches: int = 3
     to: str = ""
@@ -6034,6 +6045,11 @@ class Step:
         if self.was and self.was[-1]:
             given.append(f"in row {self.was[-1][:ROW_SHOWN]!r}")
         return " ".join([self.do, *given])
+
+    def __post_init__(self) -> None:
+        """Take `to` for the target where that is all it can mean, or the input would go to the focus."""
+        if self.to and self.do != "drag" and not self.is_named() and self.x is None:
+            self.target, self.to = self.to, ""
 
     @property
     def path(self) -> list[str]:
@@ -6162,6 +6178,15 @@ def candidates(step: Step, snapshot: Snapshot) -> list[Element]:
     return [element for element in named if set(named).isdisjoint(element.descendants())]
 
 
+def advice_on(step: Step, snapshot: Snapshot) -> str:
+    """Say what to try for a target that is not there: the names that are most like it, or part of it."""
+    wanted = plain_name(step.path[-1])
+    names = {plain_name(element.name): element.name for element in snapshot.elements if element.name}
+    within = [name for name in names if name and re.search(whole_words(name), wanted)]
+    near = [names[name] for name in dict.fromkeys(difflib.get_close_matches(wanted, names) + within)]
+    return f"Give an exact name, such as {compact_json(near[:5])[1:-1]}, or look again." if near else "Look again."
+
+
 def locate(step: Step, snapshot: Snapshot) -> Element:
     """Find the one usable element that a step names."""
     found = candidates(step, snapshot)
@@ -6172,7 +6197,9 @@ def locate(step: Step, snapshot: Snapshot) -> Element:
         advice = "To replace a cell's or a large box's text, double_click it, press ctrl+a, and type with no target."
         raise ToolError(f"NOT_FOUND: that is no field, and leads to none. {advice}")
     if not found:
-        raise ToolError(f"{'STALE_REF' if step.ref else 'NOT_FOUND'}: no such control shows now. Look again.")
+        raise ToolError(
+            f"{'STALE_REF' if step.ref else 'NOT_FOUND'}: no such control shows now. {advice_on(step, snapshot)}"
+        )
     if "disabled" in found[0].states:
         raise ToolError("NOT_FOUND: it is disabled. Look again.")
     return found[0]
@@ -7380,6 +7407,18 @@ class Desktop:
             return [tool(self.look)]
         return [tool(self.look), tool(self.act, unlisted=("was", "template"))]
 
+    def is_named_in(self, task: str) -> bool:
+        """Tell whether a task names the one granted window, and that can be read by its tree, with no question."""
+        if not any(text.casefold() in task.casefold() for text in self.session.config.window):
+            return False
+        try:
+            if not self.observer.grants.only_granted():
+                return False
+            self.observer.turn_to("")
+            return not self.observer.read().blind_area()
+        except ToolError:
+            return False
+
     def turn_to(self, text: str) -> Window:
         """Begin to work on a window. From here on, corrections are lessons about its application."""
         window = self.observer.turn_to(text)
@@ -7446,6 +7485,8 @@ class Desktop:
         """Do steps in a window, after look; the result says what changed. Prefer ref or target to x, y. Give intent
         for an unnamed control, and confidence (0-1) if unsure. Only a not_delivered step is safe to repeat."""
         self.conceal_passwords(steps)  # First, since a batch that fails is logged too.
+        if any(step.do == "type" and step.text is NO_TEXT for step in steps):  # It would empty the field.
+            raise HeldError('Not run: a type step needs text. To empty a field, give "".')
         chosen = self.turn_to(window)
         self.observer.grants.check_input(chosen)
         names = [self.name_of(step) for step in steps]
@@ -8472,9 +8513,20 @@ def reply_schema(tools: dict[str, Tool]) -> Json:
     def only(**properties: Json) -> Json:
         return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
-    calls = [only(name={"enum": [name]}, arguments=offered.spec["parameters"]) for name, offered in tools.items()]
+    calls = [
+        only(name={"enum": [name]}, arguments=loosened(offered.spec["parameters"])) for name, offered in tools.items()
+    ]
     schema = {"anyOf": [*calls, only(answer={"type": "string"})]}
     return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+
+
+def loosened(parameters: Json) -> Json:
+    """Free the objects in a tool's lists. A grammar fixes their keys' order, and a late one would bar all before it."""
+    properties = {
+        key: schema | {"items": {"type": "object"}} if "properties" in schema.get("items", {}) else schema
+        for key, schema in parameters["properties"].items()
+    }
+    return parameters | {"properties": properties}
 
 
 def wrapped_answer(content: str) -> str:
@@ -8810,6 +8862,8 @@ def users_words(event: Event) -> str:
     if isinstance(event, PrereadEvent) and event.ok:
         if event.tool == "list":
             return f"[Files here: {event.text}]"
+        if event.tool == "look":
+            return f"[The window now shows:]\n```\n{event.text}\n```"
         return f"[{event.arguments['path']} now holds:]\n```\n{event.text}\n```"
     return ""
 
@@ -9067,8 +9121,8 @@ class Workplace:
         self.watch = Watch(log)
         self.session = Session(config, log, TerminalPerson(), before_acting=self.watch.before_acting)
         self.files = Files(self.session, self.watch)
-        self.has_desktop = has_desktop() and not config.no_desktop
-        self.shell = Shell(self.session, program_variables() if self.has_desktop else {})
+        self.desktop = Desktop(self.session) if has_desktop() and not config.no_desktop else None
+        self.shell = Shell(self.session, program_variables() if self.desktop else {})
 
     def equip(self, starting: list[futures.Future[list[Tool]]]) -> None:
         """Offer our own tools, and those of the MCP servers that are starting."""
@@ -9076,8 +9130,8 @@ class Workplace:
         session.offer([tool(files.read_file), tool(files.search)])
         if not session.config.read_only:
             session.offer([tool(files.edit_file), tool(files.write_file), tool(self.shell.shell)])
-        if self.has_desktop:
-            session.offer(Desktop(session).tools())
+        if self.desktop:
+            session.offer(self.desktop.tools())
         for server in starting:
             session.offer(console.wait("starting MCP servers", server))
 
@@ -9141,7 +9195,7 @@ class Agent:
         self.task = task
         if task:
             self.log.write(UserEvent(task))
-            read_ahead(self.place.files, task, min(READ_AHEAD_ROOM, self.transcript.room_for_results() // 2))
+            self.inform(task)
         steps = 0
         while True:
             try:
@@ -9158,6 +9212,15 @@ class Agent:
                 self.halt(f"Stuck: three times, no progress. {hint}".strip())
             elif steps % self.session.config.max_steps == 0:
                 self.halt("Reached --max-steps.")
+
+    def inform(self, task: str) -> None:
+        """Read for the model the files and the window that a task is about."""
+        files, desktop = self.place.files, self.place.desktop
+        self.session.room = self.transcript.room_for_results()
+        read_ahead(files, task, min(READ_AHEAD_ROOM, self.session.room // 2))
+        if desktop and desktop.is_named_in(task):
+            self.session.room = min(READ_AHEAD_ROOM, self.session.room // 2)
+            preread(files, Call("look", {"window": f"w{desktop.observer.window.id}"}))
 
     def is_stuck(self) -> bool:
         """Tell whether the last replies have gone round in a circle."""

@@ -117,3 +117,12 @@ def test_an_option_that_is_scrolled_out_of_a_gtk3_list_is_picked(desktop):
     app.move(100, int(desktop.run("xdotool", "getdisplaygeometry").split()[1]) - 170)
     assert "verified" in (result := client.act(app, type_in("Kind", "Kind K"))), result
     assert app.text("Kind") == "Kind K"
+
+
+def test_a_type_step_with_no_text_empties_no_field_and_to_names_the_target(desktop):
+    app, client = desktop.served("gtk3", ["entry:City"], ["entry:Name"])
+    assert client.act("", {"do": "type", "to": "Name", "text": "Ada"}).ok
+    assert "needs text" in client.act(app, {"do": "type", "target": "Name", "enter": True})
+    assert '"Name"' in client.act(app, type_in("the Name field", "Eve"))
+    assert app.text("Name") == "Ada" and not app.text("City")
+    assert client.act(app, type_in("Name", "")).ok and app.text("Name") == ""

@@ -114,7 +114,7 @@ def test_a_ref_by_sight_never_passes_to_a_twin_that_takes_on_its_row():
     observer = agent.Observer(None, None, None)
     first, second = refs("□ SMS", "SMS")
     assert refs("SMS", "□ SMS") == [first, second]
-    assert first not in refs("Post", "SMS")
+    assert first not in refs("Post", "SMS") and refs("Post", "Fax") != refs("Fax", "Post")[::-1]
 
 
 def test_an_open_drop_down_is_listed_once_and_a_closed_one_not_at_all(desktop):

@@ -135,3 +135,18 @@ def test_old_pictures_leave_the_prompt_in_batches(deskhand, desktop, server):
     histories = [request["messages"] for request in server.requests]
     rewritten = [new[: len(old)] != old for old, new in zip(histories, histories[1:])]
     assert 1 <= sum(rewritten) <= 2
+
+
+def test_a_task_that_names_its_granted_window_comes_with_the_map_and_replay_compares_that(deskhand, desktop, server):
+    app = desktop.form("gtk3", ["label:QX417"], ["entry:Code"])
+    flags = "--yes", "--window", app.title
+    deskhand.run(*flags, "What time is it?")
+    deskhand.run(*flags, f"Fill in {app.title}", script=[call("act", steps=[type_in("Code", "QX417")])])
+    unnamed, named, _ = (request["messages"][1]["content"] for request in server.requests)
+    assert "QX417" not in unnamed and 'label "QX417"' in named and app.text("Code") == "QX417"
+    recording = deskhand.log
+    app.order("set", "Code", "")
+    assert deskhand.run(*flags, "--replay", recording).returncode == 0 and app.text("Code") == "QX417"
+    app.order("set", "Code", "")
+    app.order("set", "QX417", "ZZ999")
+    assert deskhand.run(*flags, "--replay", recording).returncode == 1 and app.text("Code") == ""
