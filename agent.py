@@ -2240,12 +2240,14 @@ def around_match(line: str, fits: Callable[[str], bool]) -> str:
 
 def matching_lines(file: TextFile, fits: Callable[[str], bool]) -> Iterator[str]:
     """Give each line that fits, with its number."""
-    first = 1
+    first, earlier = 1, None
     for block in file.blocks():
+        if earlier is not None:  # Counted only now, since most files have one block.
+            first += earlier.count("\n") + 1
+        earlier = block
         if fits(block):
             numbered = enumerate(block.split("\n"), first)
             yield from (f"{number}:{around_match(line, fits)}" for number, line in numbered if fits(line))
-        first += block.count("\n") + 1
 
 
 def page(lines: Iterable[str], room: int) -> tuple[list[str], bool]:
@@ -5325,6 +5327,8 @@ STRAIGHT = 0.95  # An edge runs along this much of each side of a frame.
 BORDERS = 8  # A frame's upper and lower borders take up this many pixels at most.
 INK = 40  # A pixel that differs this much from its background is drawn on it.
 LARGEST_SEARCHED = 1600 * 1000  # Pixels. A larger window is shrunk, to find where its text is.
+LEAST_SCALE = 0.6  # Below this, small text is missed.
+BLANK_MARGIN = 20  # Pixels that are kept on each side of what is drawn.
 IDEOGRAPHS = re.compile("[\u2e80-\u9fff]")
 
 
@@ -5482,7 +5486,7 @@ class Ocr:
             return []
         key = digest(pixels.tobytes())
         if key not in self.lines:
-            scale = min(1, math.sqrt(LARGEST_SEARCHED / pixels[..., 0].size))
+            scale = min(1, max(LEAST_SCALE, math.sqrt(LARGEST_SEARCHED / pixels[..., 0].size)))
             smaller = cv2.resize(pixels, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
             found = self.engine(smaller, use_det=True, use_cls=False, use_rec=False).boxes
             corners = [] if found is None else found / scale
@@ -5500,9 +5504,25 @@ class Ocr:
         return self.words[key]
 
 
+def lines_in(pixels: "Pixels", ink: "Pixels", ocr: Ocr) -> list[Box]:
+    """Find where a picture has text. A large one first loses its blank bands, so that it need not be shrunk as much."""
+    import numpy
+
+    if ink.size <= LARGEST_SEARCHED:
+        return ocr.find_lines(pixels)
+    is_kept = [numpy.convolve(ink.max(axis=axis) > INK, numpy.ones(2 * BLANK_MARGIN), "same") for axis in (1, 0)]
+    rows, columns = (kept.nonzero()[0].tolist() for kept in is_kept)
+    squeezed = pixels[rows][:, columns]
+    lines = []
+    for line in ocr.find_lines(squeezed) if squeezed.size else []:
+        ys, xs = rows[line.y : line.y + line.height], columns[line.x : line.x + line.width]
+        lines.append(Box(xs[0], ys[0], xs[-1] - xs[0] + 1, ys[-1] - ys[0] + 1))
+    return lines
+
+
 def texts_in(pixels: "Pixels", ink: "Pixels", outlines: list[Box], frames: list[Box], ocr: Ocr) -> list[Element]:
     """Read a picture's text. Lone characters, as on a keypad, are often not found as lines, but are in outlines."""
-    pieces = [piece for line in ocr.find_lines(pixels) for piece in split_at_frames(line, frames)]
+    pieces = [piece for line in lines_in(pixels, ink, ocr) for piece in split_at_frames(line, frames)]
     places = [run.within(piece) for piece in pieces for run in inked_runs(ink, piece)]
     readings = {place: ocr.read(without_underline(pixels, ink, place)) for place in places}
     for outline in sorted(outlines, key=lambda box: -box.area):

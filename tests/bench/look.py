@@ -95,7 +95,7 @@ def costs(desktop, app):
             time.sleep(0.3)
             started, reply = time.perf_counter(), call(client)
             times.append((time.perf_counter() - started) * 1000)
-            assert reply.ok, reply
+            assert reply.ok, f"{job}, in a window of {app.box[2:]}: {reply}"
             desktop.run("xdotool", "key", "Escape")  # The click opens a menu.
         yield job, f"{median(times[1:]):.0f} ms, {peak_megabytes(client.process.pid):.0f} MB"
 

@@ -71,7 +71,9 @@ class Bench:
 
     def call(self, name, /, **arguments):
         _, megabytes = self.agent("task", script=[call(name, **arguments)])
-        (result,) = (event for event in map(json.loads, self.log.read_text().splitlines()) if "ok" in event)
+        (result,) = (
+            event for event in map(json.loads, self.log.read_text().splitlines()) if event["event"] == "result"
+        )
         assert result["ok"], result["text"]
         return result["seconds"], megabytes
 

@@ -62,3 +62,12 @@ def test_replay_finds_an_unnamed_icon_where_it_has_moved_and_refuses_two_or_none
     assert done.returncode == 0, done.stderr
     until(lambda: len(app.events("mouse")) == 2)
     assert desktop.pointer()[0] - first[0] == pytest.approx(228, abs=3), "one canvas further to the right"
+
+
+def test_small_text_is_read_in_each_corner_of_a_4k_window():
+    picture = numpy.full((2160, 3840, 3), 255, "uint8")
+    places = {"Search": (60, 30), "Window": (3700, 30), "Status": (60, 2130), "Ready": (3700, 2130)}
+    for word, place in places.items():
+        cv2.putText(picture, word, place, cv2.FONT_HERSHEY_SIMPLEX, 0.45, (0, 0, 0))
+    found = {element.name: element.box for element in agent.elements_in(picture, agent.Ocr(None))}
+    assert all(found[word].holds((x + 10, y - 4)) for word, (x, y) in places.items()), found
