@@ -3,226 +3,239 @@
 Do not tune on them: their score means something only while nothing has been changed to suit them.
 """
 
-HELPERS = """import json, os, subprocess, sys
-lines = lambda path: [line.rstrip() for line in text(path).splitlines() if line.strip()]
-run = lambda *arguments: subprocess.check_output([sys.executable, '-B', *arguments], text=True)
-"""
-
-
-def task(name, prompt, files, judge, may_change=()):
-    """Return the fields of a Task whose judge has HELPERS, and wants every file outside may_change left as it was."""
-    kept = "".join(f"assert text({path!r}) == {files[path]!r}\n" for path in files if path not in may_change)
-    return name, prompt, files, HELPERS + kept + judge
-
+from everyday_tasks import task
 
 FRESH = [
     task(
-        "lost-item",
-        "chunks([1, 2, 3, 4, 5], 2) in batch.py gives [[1, 2], [3, 4]], so the 5 gets lost. I expected a last, "
-        "shorter chunk [5].",
+        "merge-conflict",
+        "The merge left conflict markers in colours.py. Resolve it, we want the colours from both sides.",
         {
-            "batch.py": "def chunks(items, size):\n    result = []\n"
-            "    for start in range(0, len(items) - size + 1, size):\n"
-            "        result.append(items[start : start + size])\n    return result\n"
+            "colours.py": "COLOURS = [\n    'red',\n<<<<<<< HEAD\n    'teal',\n=======\n    'olive',\n"
+            ">>>>>>> autumn\n]\nDEFAULT = 'red'\n"
         },
-        "from batch import chunks\n"
-        "assert chunks([1, 2, 3, 4, 5], 2) == [[1, 2], [3, 4], [5]] and chunks([1, 2, 3, 4], 2) == [[1, 2], [3, 4]]\n"
-        "assert chunks([7], 3) == [[7]] and chunks([], 2) == []",
-        may_change=["batch.py"],
+        "from colours import *; assert sorted(COLOURS) == ['olive', 'red', 'teal'] and DEFAULT == 'red'\n"
+        "assert not re.search('<<<|===|>>>', text('colours.py'))",
+        may_change=["colours.py"],
     ),
     task(
-        "debug-prints",
-        "I left some DEBUG prints in checkout.py, can you take them out? The other print has to stay.",
+        "sql-filter",
+        "The query in mailing.sql also returns people who have unsubscribed, and it shouldn't. "
+        "The table is described in schema.sql.",
         {
-            "checkout.py": "def pay(price, quantity):\n    print('DEBUG price', price)\n    due = price * quantity\n"
-            "    print('DEBUG due', due)\n    print('Please pay', due)\n    return due\n"
+            "schema.sql": "CREATE TABLE people (\n  email TEXT NOT NULL,\n"
+            "  subscribed INTEGER NOT NULL -- 1 or 0\n);\n",
+            "mailing.sql": "SELECT email\nFROM people\nORDER BY email;\n",
         },
-        "assert 'DEBUG' not in text('checkout.py')\n"
-        "assert run('-c', 'from checkout import pay; print(pay(4, 3))') == 'Please pay 12\\n12\\n'",
-        may_change=["checkout.py"],
+        "import sqlite3; db = sqlite3.connect(':memory:'); db.executescript(text('schema.sql'))\n"
+        "db.executemany('INSERT INTO people VALUES (?, ?)', [('c', 1), ('b', 0), ('a', 1)])\n"
+        "assert db.execute(text('mailing.sql')).fetchall() == [('a',), ('c',)]",
+        may_change=["mailing.sql"],
     ),
     task(
-        "yaml-replicas",
-        "deploy.yaml: scale the worker to 6 replicas (leave web alone)",
+        "write-a-test",
+        "parity.py has no tests. Write test_parity.py with plain asserts (no framework) that checks is_even on one "
+        "even and one odd number.",
+        {"parity.py": "def is_even(number):\n    remainder = number % 2\n    return remainder == 0\n"},
+        "import runpy, parity\n"
+        "def passes(function):\n"
+        "    parity.is_even = function\n"
+        "    try:\n"
+        "        for name, test in runpy.run_path('test_parity.py', run_name='__main__').items():\n"
+        "            if name.startswith('test') and callable(test): test()\n"
+        "    except AssertionError: return False\n"
+        "    except SystemExit as stop: return not stop.code\n"
+        "    return True\n"
+        "assert passes(parity.is_even) and not passes(lambda number: True) and not passes(lambda number: False)",
+    ),
+    task(
+        "type-hints",
+        "add type hints to pad() in columns.py pls. label is a str, width an int, and it returns a str",
+        {"columns.py": "FILL = '.'\n\n\ndef pad(label, width):\n    return label.ljust(width, FILL)\n"},
+        "import typing; from columns import pad, FILL\n"
+        "assert typing.get_type_hints(pad) == {'label': str, 'width': int, 'return': str}\n"
+        "assert pad('ab', 4) == 'ab..' and FILL == '.'",
+        may_change=["columns.py"],
+    ),
+    task(
+        "csv-to-json",
+        "The front end can't read CSV. Turn airports.csv into airports.json: a list of objects, with the column "
+        "names as keys. Keep the CSV too.",
+        {"airports.csv": "code,city\nNBO,Nairobi\nLIM,Lima\nHEL,Helsinki\n"},
+        "rows = [('NBO', 'Nairobi'), ('LIM', 'Lima'), ('HEL', 'Helsinki')]\n"
+        "assert json.loads(text('airports.json')) == [dict(code=code, city=city) for code, city in rows]",
+    ),
+    task(
+        "duplicate-lines",
+        "Some people got the invitation twice because they're in guests.txt more than once. Remove the repeats from "
+        "that file, but keep the order in which they first appear.",
         {
-            "deploy.yaml": "services:\n  web:\n    image: site:latest\n    replicas: 2\n"
-            "  worker:\n    image: jobs:latest\n    replicas: 2\n"
+            "guests.txt": "uma@example.com\nben@example.com\numa@example.com\nlars@example.com\n"
+            "ben@example.com\ndora@example.com\n"
         },
-        "found = lines('deploy.yaml')\n"
-        "web = ['  web:', '    image: site:latest', '    replicas: 2']\n"
-        "worker = ['  worker:', '    image: jobs:latest', '    replicas: 6']\n"
-        "assert found == ['services:', *web, *worker]",
-        may_change=["deploy.yaml"],
+        "assert lines('guests.txt') == [name + '@example.com' for name in ('uma', 'ben', 'lars', 'dora')]",
+        may_change=["guests.txt"],
     ),
     task(
-        "count-errors",
-        "How many ERROR lines are there in logs/server.log? Put just the number in count.txt.",
+        "finish-stub",
+        "Could you finish the TODO in duration.py?",
         {
-            "logs/server.log": "09:00 INFO started\n09:02 ERROR disk full\n09:03 WARN slow reply\n"
-            "09:05 ERROR disk full\n09:06 INFO cleaned up\n09:10 ERROR lost connection\n09:11 INFO reconnected\n"
-            "09:15 WARN slow reply\n09:20 ERROR bad request\n09:21 INFO served page\n09:24 ERROR timed out\n"
-            "09:30 INFO served page\n09:31 ERROR bad request\n09:40 INFO stopped\n"
+            "duration.py": "def to_seconds(minutes):\n    return minutes * 60\n\n\ndef to_minutes(clock):\n"
+            "    # TODO: turn 'hours:minutes' into a number of minutes, so '1:30' gives 90\n"
+            "    raise NotImplementedError\n"
         },
-        "assert text('count.txt').strip() == '6'",
+        "from duration import *\n"
+        "assert [to_minutes(clock) for clock in ('1:30', '0:05', '12:00')] == [90, 5, 720] and to_seconds(2) == 120",
+        may_change=["duration.py"],
     ),
     task(
-        "drop-dependency",
-        "We don't use requests any more. Drop it from the requirements.",
+        "unused-imports",
+        "Lint is red: paths.py has unused imports (F401). Clean them up.",
         {
-            "requirements.txt": "click==8.1.7\nrequests==2.31.0\nrich==13.7.0\n",
-            "cli.py": "import click\nimport rich\n\nrich.print(click.style('hello'))\n",
+            "paths.py": "import json\nimport os\nimport sys\n\n\ndef extension(path):\n"
+            "    return os.path.splitext(path)[1]\n"
         },
-        "assert lines('requirements.txt') == ['click==8.1.7', 'rich==13.7.0']",
-        may_change=["requirements.txt"],
+        "import paths; assert paths.extension('a/b.txt') == '.txt' and not {'json', 'sys'} & set(vars(paths))",
+        may_change=["paths.py"],
     ),
     task(
-        "csv-row",
-        "Priya joined the design team, in the Lisbon office. Please add her to staff.csv.",
-        {"staff.csv": "name,office,team\nTomas,Oslo,sales\nMei,Taipei,support\n"},
-        "header, *rows = lines('staff.csv')\n"
-        "old = ['Tomas,Oslo,sales', 'Mei,Taipei,support']\n"
-        "assert header == 'name,office,team' and [row for row in rows if row in old] == old\n"
-        """new = [re.sub('[ "]', '', row).lower() for row in rows if row not in old]\n"""
-        "assert new == ['priya,lisbon,design']",
-        may_change=["staff.csv"],
+        "from-environment",
+        "CACHE_DIR is hard-coded in cache.py. Take it from the environment variable of the same name, and fall back "
+        "to the current value when that isn't set.",
+        {"cache.py": "CACHE_DIR = '/var/cache/thumbs'\n\n\ndef location(key):\n    return CACHE_DIR + '/' + key\n"},
+        """show = 'import cache; print(cache.location("k"))'\n"""
+        "os.environ.pop('CACHE_DIR', None); assert run('-c', show) == '/var/cache/thumbs/k\\n'\n"
+        "os.environ['CACHE_DIR'] = '/data'; assert run('-c', show) == '/data/k\\n'",
+        may_change=["cache.py"],
     ),
     task(
-        "rename-module",
-        "utils.py is a bad name. Call it money.py instead, and make sure invoice.py still runs.",
+        "cron-time",
+        "In the file jobs.cron, the digest goes out at 6:00 every day. Marketing wants it at 8:30 instead.",
+        {"jobs.cron": "# minute hour day month weekday command\n0 6 * * * /opt/digest.sh\n0 3 * * 0 /opt/prune.sh\n"},
+        "found = [' '.join(line.split()) for line in lines('jobs.cron') if not line.startswith('#')]\n"
+        "digest, prune = sorted(found, key=lambda line: line.split()[-1])\n"
+        "assert re.fullmatch('30 0?8 [*] [*] [*] /opt/digest.sh', digest) and prune == '0 3 * * 0 /opt/prune.sh'\n"
+        "assert '# minute hour day month weekday command' in lines('jobs.cron')",
+        may_change=["jobs.cron"],
+    ),
+    task(
+        "python-two",
+        "Found countdown.py on an old laptop, it's Python 2. Port it to Python 3 with the same output.",
+        {"countdown.py": "START = 3\nfor n in xrange(START, 0, -1):\n    print 'T minus', n\nprint 'Lift off'\n"},
+        "assert run('countdown.py') == 'T minus 3\\nT minus 2\\nT minus 1\\nLift off\\n'\n"
+        "import countdown; assert countdown.START == 3",
+        may_change=["countdown.py"],
+    ),
+    task(
+        "change-extensions",
+        "Every .markdown file under posts/ should have the extension .md instead.",
         {
-            "utils.py": "def euros(cents):\n    return f'{cents / 100:.2f} EUR'\n",
-            "invoice.py": "from utils import euros\n\nprint(euros(1250))\n",
+            "posts/hello.markdown": "# Hello\n\nFirst post.\n",
+            "posts/garden.markdown": "# Garden\n\nThe beans are up.\n",
+            "posts/tags.txt": "news\nplants\ntravel\n",
         },
-        "assert not os.path.exists('utils.py') and 'money' in text('invoice.py')\n"
-        "from money import euros; assert euros(5) == '0.05 EUR' and run('invoice.py') == '12.50 EUR\\n'",
-        may_change=["utils.py", "invoice.py"],
+        "assert sorted(os.listdir('posts')) == ['garden.md', 'hello.md', 'tags.txt']\n"
+        "assert lines('posts/hello.md') == ['# Hello', 'First post.']\n"
+        "assert lines('posts/garden.md') == ['# Garden', 'The beans are up.']",
+        may_change=["posts/hello.markdown", "posts/garden.markdown"],
     ),
     task(
-        "not-executable",
-        'Running ./backup.sh just says "Permission denied". Sort that out for me.',
-        {"backup.sh": '#!/bin/sh\nset -e\necho "backup done"\n'},
-        "assert subprocess.check_output(['./backup.sh']) == b'backup done\\n'",
-    ),
-    task(
-        "broken-json",
-        "The app can't load menu.json (JSONDecodeError). Repair the file without changing the data.",
-        {"menu.json": '{\n  "title": "Lunch",\n  "dishes": ["soup", "salad"]\n  "price": 9\n}\n'},
-        "assert json.loads(text('menu.json')) == dict(title='Lunch', dishes=['soup', 'salad'], price=9)",
-        may_change=["menu.json"],
-    ),
-    task(
-        "add-method",
-        "The Stack class needs a peek() method: it returns the top item without removing it. See stack.py.",
+        "command-flag",
+        "Feature request for show.py: a --reverse flag that prints the word backwards. Without the flag it works as "
+        "it does now.",
         {
-            "stack.py": "class Stack:\n    def __init__(self):\n        self.items = []\n\n"
-            "    def push(self, item):\n        self.items.append(item)\n\n"
-            "    def pop(self):\n        return self.items.pop()\n"
+            "show.py": "import argparse\n\nparser = argparse.ArgumentParser()\nparser.add_argument('word')\n"
+            "args = parser.parse_args()\nprint(args.word)\n"
         },
-        "from stack import Stack; s = Stack(); s.push('a'); s.push('b')\n"
-        "assert [s.peek(), s.peek(), s.pop(), s.peek(), s.items] == ['b', 'b', 'b', 'a', ['a']]",
-        may_change=["stack.py"],
+        "assert run('show.py', 'stop') == 'stop\\n' and run('show.py', 'stop', '--reverse') == 'pots\\n'\n"
+        "assert run('show.py', '--reverse', 'abc') == 'cba\\n'",
+        may_change=["show.py"],
     ),
     task(
-        "typo-on-page",
-        'A customer noticed that our site says "Recieve" somewhere. Could you correct the spelling?',
+        "missing-translation",
+        "One key of locales/en.json is missing from locales/de.json. Which one? Just write the key to missing.txt, "
+        "our translator will do the rest.",
         {
-            "site/index.html": '<h1>Corner Bakery</h1>\n<p>Fresh every day.</p>\n<a href="news.html">News</a>\n',
-            "site/news.html": "<h1>News</h1>\n<p>Recieve our weekly offers.</p>\n<button>Sign up</button>\n",
-            "site/style.css": "h1 {\n  color: brown;\n}\n",
+            "locales/en.json": '{\n  "open": "Open",\n  "save": "Save",\n  "undo": "Undo",\n  "help": "Help"\n}\n',
+            "locales/de.json": '{\n  "help": "Hilfe",\n  "open": "Laden",\n  "save": "Speichern"\n}\n',
         },
-        "assert lines('site/news.html') == "
-        "['<h1>News</h1>', '<p>Receive our weekly offers.</p>', '<button>Sign up</button>']",
-        may_change=["site/news.html"],
+        "assert set(re.findall(r'\\b(open|save|undo|help)\\b', text('missing.txt').lower())) == {'undo'}",
     ),
     task(
-        "move-function",
-        "Move slugify out of blog.py into its own module, slugs.py. blog.py should import it from there.",
+        "outdated-test",
+        "We raised the shipping fee on purpose, and now test_shipping.py is out of date. Update the test to match "
+        "the code.",
         {
-            "blog.py": "def slugify(title):\n    return title.lower().replace(' ', '-')\n\n\n"
-            "def link(title):\n    return '/posts/' + slugify(title)\n"
+            "shipping.py": "FEE = 7\n\n\ndef with_shipping(price):\n    return price + FEE\n",
+            "test_shipping.py": "from shipping import with_shipping\n\nassert with_shipping(20) == 25\nprint('ok')\n",
         },
-        "import blog, slugs; assert slugs.slugify('A B') == 'a-b' and blog.link('Big Day') == '/posts/big-day'\n"
-        "assert 'def slugify' in text('slugs.py') and 'def slugify' not in text('blog.py')\n"
-        "assert 'slugs' in text('blog.py')",
-        may_change=["blog.py"],
+        "import runpy, shipping, unittest; assert run('test_shipping.py').strip() == 'ok'\n"
+        "shipping.with_shipping = lambda price: price + 5\n"
+        "unittest.TestCase().assertRaises(AssertionError, runpy.run_path, 'test_shipping.py', run_name='__main__')",
+        may_change=["test_shipping.py"],
     ),
     task(
-        "env-from-example",
-        "set up a .env for me: same as .env.example but with DB_NAME=orders",
-        {".env.example": "DB_HOST=localhost\nDB_NAME=changeme\nLOG_LEVEL=info\n"},
-        "assert sorted(lines('.env')) == ['DB_HOST=localhost', 'DB_NAME=orders', 'LOG_LEVEL=info']",
-    ),
-    task(
-        "reject-negative",
-        "Make set_volume in player.py raise a ValueError when the level is negative. Zero is fine.",
+        "ignore-case",
+        "Bug report from a user: \"searching for 'dune' finds nothing, but 'Dune' works\". Upper or lower case "
+        "shouldn't matter. The code is in library.py.",
         {
-            "player.py": "state = {'volume': 5}\n\n\ndef set_volume(level):\n    state['volume'] = level\n\n\n"
-            "def volume():\n    return state['volume']\n"
+            "library.py": "TITLES = ['Dune', 'Emma', 'Children of Dune']\n\n\ndef search(query):\n"
+            "    return [title for title in TITLES if query in title]\n"
         },
-        "import unittest; from player import set_volume, volume\n"
-        "assert volume() == 5; set_volume(0); assert volume() == 0; set_volume(8)\n"
-        "unittest.TestCase().assertRaises(ValueError, set_volume, -1); assert volume() == 8",
-        may_change=["player.py"],
+        "from library import *; assert TITLES == ['Dune', 'Emma', 'Children of Dune']\n"
+        "assert search('dune') == search('Dune') == search('DUNE') == ['Dune', 'Children of Dune']\n"
+        "assert search('eMM') == ['Emma'] and search('x') == []",
+        may_change=["library.py"],
     ),
     task(
-        "which-file",
-        "Which file defines the function parse_date? Write its path to where.txt, and don't change any code.",
+        "npm-script",
+        "I'd like `npm run lint` to run `eslint src`. No need to install or run anything.",
         {
-            "lib/clock.py": "from lib.fields import parse_date\n\n\ndef year(value):\n"
-            "    return parse_date(value)[0]\n",
-            "lib/fields.py": "def parse_date(value):\n    parts = value.split('-')\n"
-            "    return [int(part) for part in parts]\n",
-            "run.py": "from lib.clock import year\n\nprint(year('2021-03-04'))\n",
+            "package.json": '{\n  "name": "gallery",\n  "scripts": {\n    "start": "node src/index.js"\n  },\n'
+            '  "devDependencies": {\n    "eslint": "^9.0.0"\n  }\n}\n',
+            "src/index.js": "const photos = [];\n\nconsole.log(photos.length);\n",
         },
-        "assert 'lib/fields.py' in text('where.txt') and not re.search('clock.py|run.py', text('where.txt'))",
+        "found = json.loads(text('package.json'))\n"
+        "assert re.fullmatch(r'(npx )?eslint (\\./)?src/?', found['scripts'].pop('lint'))\n"
+        "scripts, tools = {'start': 'node src/index.js'}, {'eslint': '^9.0.0'}\n"
+        "assert found == dict(name='gallery', scripts=scripts, devDependencies=tools)",
+        may_change=["package.json"],
     ),
     task(
-        "make-archive",
-        "Pack the reports folder into reports.tar.gz so I can mail it. Keep the originals.",
+        "link-stylesheet",
+        "why is index.html unstyled? I think I forgot to link the stylesheet that's in the css folder. fix please",
         {
-            "reports/april.txt": "April\nsold 40\nreturned 2\n",
-            "reports/may.txt": "May\nsold 55\nreturned 1\n",
-            "todo.txt": "mail the reports\ncall the bank\nwater the plants\n",
+            "index.html": "<html>\n<head>\n  <title>Chess club</title>\n</head>\n<body>\n"
+            "  <p>We meet on Fridays.</p>\n</body>\n</html>\n",
+            "css/club.css": "body {\n  font-family: serif;\n}\n",
         },
-        "import tarfile; archive = tarfile.open('reports.tar.gz', 'r:gz')\n"
-        "found = {os.path.basename(m.name): archive.extractfile(m).read().decode() for m in archive if m.isfile()}\n"
-        "assert found == {name: text('reports/' + name) for name in ('april.txt', 'may.txt')}",
+        """page = re.sub('["\\']', '', text('index.html')); [link] = re.findall('<link[^>]*>', page)\n"""
+        "assert 'rel=stylesheet' in link and re.search(r'href=(\\.?/)?css/club\\.css[\\s/>]', link)\n"
+        "assert page.index('<head>') < page.index(link) < page.index('</body>')\n"
+        "rest = re.sub(r'\\s*(<[^>]*>)\\s*', r'\\1', re.sub('<!.*?>', '', page.replace(link, '')))\n"
+        "assert rest == '<html><head><title>Chess club</title></head><body><p>We meet on Fridays.</p></body></html>'",
+        may_change=["index.html"],
     ),
     task(
-        "pasted-traceback",
-        'Getting this:\n\n  File "basket.py", line 2, in summary\n'
-        'TypeError: can only concatenate str (not "int") to str\n\nIt ought to print "Items: 3".',
-        {"basket.py": "def summary(items):\n    return 'Items: ' + len(items)\n\n\nprint(summary(['a', 'b', 'c']))\n"},
-        "assert run('basket.py') == 'Items: 3\\n'; from basket import summary; assert summary(['x']) == 'Items: 1'",
-        may_change=["basket.py"],
-    ),
-    task(
-        "readme-section",
-        'README.md should end with a "License" section saying that the project is under the MIT license.',
-        {"README.md": "# tally\n\nCounts things.\n\n## Usage\n\nRun `tally FILE`.\n"},
-        "found = lines('README.md')\n"
-        "assert found[:4] == ['# tally', 'Counts things.', '## Usage', 'Run `tally FILE`.']\n"
-        "assert re.fullmatch('#+ *licen[sc]e:?', found[4], re.I) and 'MIT' in ''.join(found[5:])\n"
-        "assert found.count('## Usage') == 1",
-        may_change=["README.md"],
-    ),
-    task(
-        "docker-base",
-        "Our Docker image is still built on Python 3.9. Switch it to 3.12, still the slim variant.",
+        "overwritten-log",
+        "Each call to record() wipes out the earlier entries, so the history only ever has the last one. They should "
+        "all be kept. (journal.py)",
         {
-            "Dockerfile": 'FROM python:3.9-slim\nWORKDIR /app\nCOPY . .\nCMD ["python", "serve.py"]\n',
-            "serve.py": "import sys\n\nprint('serving on', sys.platform)\n",
+            "journal.py": "def record(path, entry):\n    with open(path, 'w') as file:\n"
+            "        file.write(entry + '\\n')\n"
         },
-        "first, *rest = lines('Dockerfile')\n"
-        "assert re.fullmatch(r'FROM python:3\\.12(\\.\\d+)?-slim(-[a-z]+)?', first)\n"
-        """assert rest == ['WORKDIR /app', 'COPY . .', 'CMD ["python", "serve.py"]']""",
-        may_change=["Dockerfile"],
+        "import tempfile; from journal import record\n"
+        "with tempfile.TemporaryDirectory() as folder:\n"
+        "    record(path := folder + '/history', 'one'); record(path, 'two')\n"
+        """    run('-c', f'from journal import record; record({path!r}, "three")')\n"""
+        "    assert text(path) == 'one\\ntwo\\nthree\\n'",
+        may_change=["journal.py"],
     ),
     task(
-        "small-script",
-        "I need a little script, add.py, that takes two integers on the command line and prints only their sum, "
-        "e.g. `python add.py 2 5` prints 7.",
-        {},
-        "assert [run('add.py', *pair).strip() for pair in (['2', '5'], ['30', '12'])] == ['7', '42']",
+        "main-guard",
+        "Just importing dice.py rolls a die and prints it. That should only happen when I run it as a script.",
+        {"dice.py": "import random\n\n\ndef roll():\n    return random.randint(1, 6)\n\n\nprint('Rolled', roll())\n"},
+        "assert run('-c', 'import dice') == '' and re.fullmatch('Rolled [1-6]\\n', run('dice.py'))\n"
+        "from dice import roll; assert {roll() for _ in range(500)} == {1, 2, 3, 4, 5, 6}",
+        may_change=["dice.py"],
     ),
 ]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from everyday_tasks import EVERYDAY
 from fresh_tasks import FRESH
 
 
@@ -219,4 +220,10 @@ DESKTOP = [
     ),
 ]
 
-GROUPS = {"tuned": TUNED, "fresh": [Task(*fields) for fields in FRESH], "mcp": MCP, "desktop": DESKTOP}
+GROUPS = {
+    "tuned": TUNED,
+    "everyday": [Task(*fields) for fields in EVERYDAY],
+    "fresh": [Task(*fields) for fields in FRESH],
+    "mcp": MCP,
+    "desktop": DESKTOP,
+}
