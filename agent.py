@@ -620,6 +620,7 @@ console = Console()
 RESULT_WIDTH = 16_000  # Characters of one result that a model gets, unless its context is small.
 NOTICE_ROOM = 400  # A result may be this much over its limits, for a tool's own notice of a cut.
 WORD_BYTES = b' "' + bytes([*range(65, 91), *range(97, 123), *range(128, 192)])  # About four of these make a token.
+OBSERVERS = ("read_file", "search", "look")
 NO_FIELDS: Json = {"type": "object", "properties": {}}
 
 
@@ -1813,9 +1814,10 @@ def not_unique(text: bytes, starts: list[int]) -> ToolError:
     for number, start in zip(line_numbers(text, starts), starts):
         left = text[max(0, start - 100) : start].rpartition(newline)[2]
         right = text[start : start + 100].partition(newline)[0]
-        rows[number] = f"line {number}: {(left + right).decode(errors='replace').rstrip()}"
-    advice = f"`old` is at several places, on lines {list(rows)}. Give the whole line in both `old` and `new`:"
-    return ToolError("\n".join([advice, *rows.values()]))
+        rows[number] = (left + right).decode(errors="replace").rstrip()
+    more = "the lines above it too" if len(set(rows.values())) == 1 else "the whole line"
+    advice = f"`old` is at several places, on lines {list(rows)}. Give {more} in both `old` and `new`:"
+    return ToolError("\n".join([advice, *(f"line {number}: {row}" for number, row in rows.items())]))
 
 
 def replacements(old: bytes, new: bytes, text: bytes, *, everywhere: bool) -> list[Edit]:
@@ -1881,7 +1883,14 @@ def check_placeholders(preview: str) -> None:
 
 # ── What an edit has broken ──
 
-DEFINITION = re.compile(rb"(?m)\b(?:def|class|function|func|fn)[ \t]+(\w+)|^(?:export )?(?:const )?(\w+) *=(?!=)")
+DEFINITION = re.compile(
+    rb"""(?mx)
+      ^ [ \t]* (?: (?: export | default | async | pub | public | static | abstract ) \  )*
+      (?: def | class | function | func | fn ) [ \t]+ (\w+) (?= \s* [(:{<] | \ extends )
+    | ^ (?: export\  )? (?: const\  )? (\w+) \ * = (?!=)
+    """
+)
+STRAY_METHOD = re.compile(rb"(?m)^def (\w+)\(self\b")
 IMPORT = re.compile(rb"(?m)^(?:from \S+ )?import (?:[({][^)}]{,5000}|.*)")
 
 
@@ -2176,6 +2185,8 @@ class Watch:
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 INSTRUCTION_NAMES = ("agents.md", "claude.md")  # The first that a folder has counts.
 NOT_THERE = "{} is not there. If it is to be new, create it with write_file. Otherwise list its folder."
+REWRITE = "The file is small, so the surest way is write_file, with all its lines and your change."
+TINY_FILE = 1000  # Bytes.
 MATCH_WIDTH = 500
 MATCH_TRAIL = 100  # Characters that are shown after a match in a long line.
 GLOB_SIGNS = {  # What each is in a regex.
@@ -2388,7 +2399,8 @@ class Files:
             if "makefile" not in given.name.lower() and given.suffix != ".mk":  # Those need their tabs.
                 check_indents(source.text, hunks)
         except ToolError as error:
-            return self.gated(given, Result(str(error), ok=False))
+            advice = f"\n{REWRITE}" if len(source.text) < TINY_FILE else ""
+            return self.gated(given, Result(f"{error}{advice}", ok=False))
         return self.propose_change(given, source, edits, hunks)
 
     def write_file(self, path: str, content: str, *, append: bool = False) -> Action:
@@ -2461,6 +2473,9 @@ class Files:
         fault = syntax_fault(path, after)
         if fault and not syntax_fault(path, before):  # It may be of a dialect that we cannot parse.
             return f"{self.name(path)} now has a syntax error: {fault}"
+        stray = set(STRAY_METHOD.findall(after)) - set(STRAY_METHOD.findall(before))
+        if stray and re.search(rb"(?m)^class ", after):
+            return f"{min(stray).decode()} takes self, but is outside its class. Indent it."
         unknown = undefined_names(path, after)
         if unknown and not syntax_fault(path, before) and (unknown := unknown - undefined_names(path, before)):
             return f"{self.name(path)} now uses {', '.join(sorted(unknown))}, which it neither defines nor imports."
@@ -2478,9 +2493,9 @@ class Files:
 
     def remaining_uses(self, names: list[str], path: Path) -> str:
         """Show where files of its kind still use names that a file no longer defines."""
-        kindred = [file for file in first_files(self.folder) if path.suffix and file.endswith(path.suffix)]
+        same_suffix = [file for file in first_files(self.folder) if path.suffix and file.endswith(path.suffix)]
         has_name = line_matcher(rf"\b({'|'.join(names)})\b")
-        holders = [file for file in kindred if any(self.hits([file], has_name))]
+        holders = [file for file in same_suffix if any(self.hits([file], has_name))]
         moved = {name for file in holders for name in names_defined(TextFile(file).head)}
         module = re.escape(path.stem)  # A name that has moved is wrong only where it is still sought in this file.
         stale = "|".join(rf"\b{module}\b.*\b{name}\b" if name in moved else rf"\b{name}\b" for name in names)
@@ -2496,7 +2511,8 @@ LISTING_ROOM = 400  # Tokens.
 SMALL_FILE = 8000  # Bytes.
 TASK_SEARCHED = 8000  # Characters.
 MOST_HOLDING = 4
-CODE_WORD = re.compile(r"(?a)\b(?:[A-Za-z]\w*_\w+|\w*[a-z][A-Z]\w*|\d+(?:\.\d+){2,})\b(?!\.[a-z])")  # a_b, aB, 1.2.3
+CODE_WORD = re.compile(r"(?a)\b(?:[A-Za-z]\w*_\w+|\w*[a-z][A-Z]\w*|\d+(?:\.\d+)+)\b(?!\.[a-z])")  # a_b, aB, 1.2
+QUOTATION = re.compile(r"""(?<!\w)["'`]([^"'`\n]{4,60})["'`](?!\w)""")
 
 
 def folder_listing(folder: Path) -> Result:
@@ -2531,8 +2547,8 @@ def named_files(task: str, folder: Path) -> list[Path]:
 
 
 def files_holding_names(task: str, folder: Path) -> list[Path]:
-    """Find the files that hold the identifiers or version numbers in a task, if those are rare."""
-    words = list(dict.fromkeys(CODE_WORD.findall(task[:TASK_SEARCHED])))[:3]
+    """Find the files that hold the identifiers, version numbers or quotations in a task, if those are rare."""
+    words = [word for pattern in (CODE_WORD, QUOTATION) for word in pattern.findall(task[:TASK_SEARCHED])[:3]]
     if not words:
         return []
     fits = line_matcher("|".join(map(re.escape, words)))
@@ -2544,16 +2560,28 @@ def files_holding_names(task: str, folder: Path) -> list[Path]:
     return found if len(found) <= MOST_HOLDING else []
 
 
+def files_hinted_at(task: str, folder: Path) -> list[Path]:
+    """Find the files that a task names without their suffix, such as "the requirements", if those are few."""
+    words = set(re.findall(r"\w{5,}", task[:TASK_SEARCHED].casefold()))
+    files = map(Path, first_files(folder) if words else [])
+    found = [path for path in files if path.stem.casefold().removesuffix("file") in words]
+    return found if len(found) <= MOST_HOLDING else []
+
+
 def preread(files: Files, call: Call) -> PrereadEvent:
     """List the folder, or read a file or a window, for the model, unasked, and log that as any read would be."""
     started = time.monotonic()
     try:
         action = Action("list", partial(folder_listing, files.folder), "observation")
-        if call.name != "list":
+        if call.name in files.session.tools:
             action = files.session.tools[call.name].propose(call.arguments or {})
+        elif call.name != "list":
+            raise ToolError(f"There is no tool {call.name!r}.")
         result = action.run() if action.kind == "observation" else Result("It needs permission.", ok=False)
     except (ToolError, OSError) as error:
         result = failure(error)
+    for path in map(Path, result.files if result.ok else []):
+        result.broken = syntax_fault(path, Source(content_of(path) or b"").text)
     if result.headline:
         console.show_line(f"> {result.headline}", "title")
     return files.session.record(PrereadEvent, call, call.arguments or {}, result, started)
@@ -2564,7 +2592,8 @@ def read_ahead(files: Files, task: str, room: int) -> None:
     is_first = not any(isinstance(event, ReplyEvent) for event in files.session.log.conversation())
     if is_first and any(searchable_files(files.folder)):
         preread(files, Call("list", {"path": "."}))
-    for path in named_files(task, files.folder) or files_holding_names(task, files.folder):
+    folder = files.folder
+    for path in named_files(task, folder) or files_holding_names(task, folder) or files_hinted_at(task, folder):
         if not files.may_read(path) or path.stat().st_size > SMALL_FILE or not os.access(path, os.R_OK):
             continue
         content = path.read_bytes()
@@ -2802,7 +2831,7 @@ CHECKERS = re.compile(  # The usual test runners and linters, and git status.
     """
 )
 BEYOND_CHECKING = re.compile(  # Arguments that lead out of the folder, or make a checker write or run other things.
-    r"""(?x) [\s='"] ([/~\\] | [A-Z]:) | \.\. [/\\] | [{\\]
+    r"""(?x) [\s=] ([/~\\] | [A-Z]:) | \.\. [/\\] | [{\\]
     | \s -[\w-]* ( temp | fix | noqa | update | write | output | report | junit | log | debug | trace | file | dir
                  | config | override | install | shell | exec | tool | hook )
     | \s (-[cou] | exec | devenv) \b | commands=
@@ -2818,8 +2847,9 @@ def plain_words(command: str) -> list[str]:
 
 def scope_of(command: str) -> str:
     """Say what the answer `a` to a command covers."""
-    checker = CHECKERS.match(" ".join(plain_words(command)))
-    if checker and not BEYOND_CHECKING.search(command[command.find(checker[0]) + checker.end() :]):
+    line = " ".join(plain_words(command))
+    checker = CHECKERS.match(line)
+    if checker and not BEYOND_CHECKING.search(re.sub("['\"]", "", line[checker.end() :])):
         return f"`{checker[0]}` with any plain arguments"
     return f"exactly `{command}`"
 
@@ -3314,6 +3344,7 @@ PROSE = ("paragraph", "heading", "section", "list item", "table cell", "static",
 SHEET_SIZE = 1_000_000  # A table with more children is a spreadsheet.
 DESKTOPS_OWN = re.compile("gnome-shell|mutter|xdg-desktop-portal|plasmashell|kwin")  # They ask for consent.
 HOURS = re.compile("(?i)hours?|stunden?|heures?|horas?|小?[时時]")
+FEWEST_COLUMNS = 10
 SEARCHED_ROWS = 20_000
 KEPT_ROLES = 50_000
 BOXES = ("filler", "panel", "group", "generic", "widget", "viewport", "scroll pane")
@@ -3658,7 +3689,7 @@ class AtspiWalk:
             if not filled:
                 break
             used += filled
-            columns = 2 + max(column for (_, column), cell in zip(places, cells) if cell in filled)
+            columns = max(FEWEST_COLUMNS, 2 + max(column for (_, column), cell in zip(places, cells) if cell in filled))
         return used or in_view
 
     async def read_text(self, element: Element, node: Basics, *, is_editable: bool) -> None:
@@ -3989,6 +4020,7 @@ def restore_accessibility() -> None:
 
 X_KEYSYMS = {"enter": "Return", "backspace": "BackSpace", "pageup": "Prior", "pagedown": "Next", "space": "space"}
 SMALLEST_POPUP = 10  # Toolkits keep tiny windows, off the screen, to hold a grab.
+CLIPBOARD_FORMATS = ("text/uri-list", "UTF8_STRING", "image/png")  # Cells that are copied come as a picture too.
 X_BUTTONS = {"left": 1, "right": 3, "up": 4, "down": 5}
 
 
@@ -4163,9 +4195,9 @@ class X11:
             self.paste(text, afterwards)
 
     def paste(self, text: str, afterwards: ExitStack) -> None:
-        """Paste text, and put the clipboard back afterwards, in its richest format."""
+        """Paste text, and put the clipboard back afterwards, in the one format that matters most."""
         offered = xclip("TARGETS").decode().split()
-        kind = next((kind for kind in ("image/png", "text/uri-list") if kind in offered), "UTF8_STRING")
+        kind = next((kind for kind in CLIPBOARD_FORMATS if kind in offered), "UTF8_STRING")
         afterwards.callback(xclip, kind, xclip(kind))
         xclip("UTF8_STRING", text.encode())
         poll(lambda: xclip("UTF8_STRING") == text.encode(), 2)  # It returns before it owns the clipboard.
@@ -5504,14 +5536,19 @@ class Ocr:
         return self.words[key]
 
 
-def lines_in(pixels: "Pixels", ink: "Pixels", ocr: Ocr) -> list[Box]:
-    """Find where a picture has text. A large one first loses its blank bands, so that it need not be shrunk as much."""
+def near_ink(profile: "Pixels") -> list[int]:
+    """List the rows, or the columns, that are within a margin of one with ink."""
     import numpy
 
+    neighbours = numpy.convolve(profile > INK, numpy.ones(2 * BLANK_MARGIN), "same")
+    return list(neighbours.nonzero()[0].tolist())
+
+
+def lines_in(pixels: "Pixels", ink: "Pixels", ocr: Ocr) -> list[Box]:
+    """Find where a picture has text. A large one first loses its blank bands, so that it need not be shrunk as much."""
     if ink.size <= LARGEST_SEARCHED:
         return ocr.find_lines(pixels)
-    is_kept = [numpy.convolve(ink.max(axis=axis) > INK, numpy.ones(2 * BLANK_MARGIN), "same") for axis in (1, 0)]
-    rows, columns = (kept.nonzero()[0].tolist() for kept in is_kept)
+    rows, columns = near_ink(ink.max(axis=1)), near_ink(ink.max(axis=0))
     squeezed = pixels[rows][:, columns]
     lines = []
     for line in ocr.find_lines(squeezed) if squeezed.size else []:
@@ -5713,6 +5750,10 @@ class Snapshot:
             return None
         if self.window.popups and not any(map(self.is_in_popup, self.elements)):
             return self.window.popups[-1]
+        return self.large_empty_view()
+
+    def large_empty_view(self) -> Box | None:
+        """Find a view that draws its own content: one that is scrolled or has the focus, with nothing in the tree."""
         panes = [element for element in self.elements if element.role.endswith(("scroll pane", "directory pane"))]
         views = [view for pane in panes for view in pane.children] + list(filter(None, [self.focused()]))
         empty = (view.box for view in views if view.role in ("panel", "drawing area") and not view.children)
@@ -5721,8 +5762,10 @@ class Snapshot:
     def is_in_popup(self, element: Element) -> bool:
         """Tell whether an element is part of an open menu or list, as against lying under one."""
         popup = next((box for box in self.window.popups if box.holds(element.box.centre)), None)
-        if not popup or element.is_by_sight() or "menu" in element.role:
-            return bool(popup)
+        if not popup:
+            return False
+        if element.is_by_sight() or "menu" in element.role:
+            return True
         holders = (holder for holder in self.elements if popup.area / 2 < holder.box.area <= popup.area)
         return any(popup.holds(holder.box.centre) and element in holder.walk() for holder in holders)
 
@@ -5746,8 +5789,7 @@ class Snapshot:
         """Name the rows, files or cells that are selected."""
         items = [element for element in self.elements if "selected" in element.states and element.role.endswith(ITEMS)]
         names = (part.name for item in items for part in item.walk())
-        selected = list(dict.fromkeys(filter(None, names)))
-        return [self.picked] if self.picked and self.picked not in selected else selected
+        return list(dict.fromkeys(filter(None, [*names, self.picked])))
 
     def facts(self) -> list[str]:
         """Give what replay compares: the map, without its refs or the focus."""
@@ -5770,6 +5812,12 @@ def sight_tree(window: Window, found: list[Element], in_tree: Sequence[Element])
     return root
 
 
+def is_named_by(text: str, window: Window) -> bool:
+    """Tell whether a --window fits. A terminal may have our own command line in its title, which does not count."""
+    title = "" if SCRIPT.stem in window.title and "--w" in window.title else window.title
+    return text.casefold() in f"{window.program}\n{title}".casefold()
+
+
 class Grants:
     """Which windows may be read and touched."""
 
@@ -5783,7 +5831,7 @@ class Grants:
         """List all windows, with the grants brought up to date."""
         windows = self.platform.windows()
         for text in self.session.config.window:
-            named = [window for window in windows if text.casefold() in f"{window.program}\n{window.title}".casefold()]
+            named = [window for window in windows if is_named_by(text, window)]
             if named:
                 pids = self.first_matched.setdefault(text, {window.pid for window in named})
                 self.granted |= {(window.id, window.pid) for window in named if window.pid in pids}
@@ -5858,20 +5906,24 @@ class Observer:
         """Move on to a dialog that has opened, or back from one that has closed, and note what lies over it."""
         windows = self.grants.windows()
         ours = [window for window in windows if window.pid == self.window.pid and window.granted]
-        dialogs = [window for window in ours if window.modal or window.id not in self.met]
-        known = (self.window.id, self.window.owner, self.earlier)
-        choices = dialogs + [window for number in known for window in ours if window.id == number]
-        if not choices:
-            raise WindowClosedError("NOT_FOUND: the window has closed. look lists the others.")
-        current = choices[0]
-        if current.id not in known:
-            self.earlier = self.window.id
+        current = self.next_window(ours)
         above = [window.box for window in windows[: windows.index(current)] if not window.hidden]
         covers = tuple(box for box in above if box.overlaps(current.box))
         popups = tuple(popup.box for popup in self.platform.popups(current))
         self.window = replace(current, covers=covers, popups=popups)
         self.met = {window.id for window in windows}
         return self.window
+
+    def next_window(self, ours: list[Window]) -> Window:
+        """Choose a new or modal dialog; or else the current window, its owner, or the one before it."""
+        known = (self.window.id, self.window.owner, self.earlier)
+        dialogs = [window for window in ours if window.modal or window.id not in self.met]
+        choices = dialogs + [window for number in known for window in ours if window.id == number]
+        if not choices:
+            raise WindowClosedError("NOT_FOUND: the window has closed. look lists the others.")
+        if choices[0].id not in known:
+            self.earlier = self.window.id
+        return choices[0]
 
     def focus(self) -> None:
         """Bring the window to the front, and make sure that keys will go to it."""
@@ -6067,7 +6119,9 @@ class Step:
         return " ".join([self.do, *given])
 
     def __post_init__(self) -> None:
-        """Take `to` for the target where that is all it can mean, or the input would go to the focus."""
+        """Move a value that is in the wrong field, where it can mean only one thing."""
+        if self.do == "wait" and self.target and not self.text:
+            self.text, self.target = self.target, ""
         if self.to and self.do != "drag" and not self.is_named() and self.x is None:
             self.target, self.to = self.to, ""
 
@@ -6112,7 +6166,7 @@ class EnterField(Step):
 
 def plain_name(name: str) -> str:
     """Reduce a name to what people mean by it: no case, mnemonic, ellipsis or colon."""
-    name = re.sub(r"\(_?\w\)|_", "", name)
+    name = re.sub(r"\(_\w\)|(?<=[\u2e80-\ud7ff])\([A-Z]\)|_", "", name)  # As in 保存(S).
     return " ".join((name.rstrip(".…:： ") or name).casefold().split())
 
 
@@ -6132,9 +6186,9 @@ def elements_named(step: Step, elements: Sequence[Element]) -> list[Element]:
     seen = [element for element in elements if element.is_by_sight()]
     # By sight, only its ellipsis tells the placeholder "Search..." from the button "Search".
     placeholders = [element for element in named if element in seen and element.name.endswith(("...", "…"))]
-    if len(placeholders) < len(named) and not step.target.endswith(("...", "…")):
-        return [element for element in named if element not in placeholders]
-    return named or [element for element in seen if as_seen(element.name) == as_seen(name)]
+    others = [] if step.target.endswith(("...", "…")) else [element for element in named if element not in placeholders]
+    look_alikes = [element for element in seen if as_seen(element.name) == as_seen(name)]
+    return others or named or look_alikes
 
 
 def field_of(element: Element, snapshot: Snapshot) -> Element | None:
@@ -6179,14 +6233,20 @@ def clickable(named: list[Element]) -> list[Element]:
     return [*filter(Element.is_pressable, named)] or entries or [part for part in named if not part.is_field()]
 
 
+def fields_meant(named: list[Element], snapshot: Snapshot) -> list[Element]:
+    """Pick the fields among some namesakes, or else those that they lead to."""
+    own = [element for element in named if element.role in SETTABLE]
+    reached = [field_of(element, snapshot) for element in own or named]
+    return list(dict.fromkeys(filter(None, reached)))
+
+
 def candidates(step: Step, snapshot: Snapshot) -> list[Element]:
     """Pick what a step may mean. Controls come before labels, and items before their holders."""
     named = elements_named(step, snapshot.elements)
-    if step.do in ("type", "key"):
-        own = [element for element in named if element.role in SETTABLE]
-        reached = [field_of(element, snapshot) for element in own or named]
-        found = list(dict.fromkeys(filter(None, reached)))
-        return found if found or step.do == "type" else named
+    if step.do == "type":
+        return fields_meant(named, snapshot)
+    if step.do == "key":
+        return fields_meant(named, snapshot) or named
     if isinstance(step, OpenMenu) or len(step.path) > 1:
         named = [element for element in named if "menu" in element.role or element.is_by_sight()]
     if len(step.path) > 1:
@@ -6484,6 +6544,7 @@ class Memory:
     by_ref: dict[str, Element] = field(default_factory=dict)  # All that it has been told of, off screen too.
     shown: Photo | None = None  # The last picture that it had, to which its points refer.
     trail: list[Step] = field(default_factory=list)  # The steps that opened the menus which are open now.
+    clicked: Element | None = None  # What was clicked last. By sight, that is all we know of the focus.
     picked: str = ""  # The item that was clicked last, on which a menu or a key would act.
     vouched: str = ""  # What the person has just allowed to be deleted or sent, should the application ask again.
 
@@ -6628,12 +6689,14 @@ class Finder:
     def await_target(self, step: Step) -> Snapshot:
         """Give a snapshot that has a step's target, if one can be had. A menu or a dialog may be just opening."""
         snapshot = self.await_in_tree(step, QUICK_SECONDS)
-        if snapshot.elements and not self.matches(step, snapshot):
+        if not snapshot.elements:
+            return self.by_sight(step, snapshot)
+        if not self.matches(step, snapshot):
             if snapshot.blind_area() and candidates(step, seen := self.observer.observe()):
                 return seen
             if snapshot.unseen and (scrolled := self.scroll_to(step)):
                 return scrolled
-        if snapshot.elements and not self.is_ready(step, snapshot):
+        if not self.is_ready(step, snapshot):  # It may be late, or not yet enabled.
             snapshot = self.await_in_tree(step, TARGET_SECONDS - QUICK_SECONDS)
         return snapshot if self.matches(step, snapshot) else self.by_sight(step, snapshot)
 
@@ -6766,6 +6829,23 @@ def reads_as(read: str, text: str) -> bool:
     return has_letters and all(number in seen for number in re.findall(r"\d+", shown))
 
 
+def date_values(text: str, names: list[str]) -> list[str]:
+    """Split a date or a time into the values of fields with these names, which follow the person's language."""
+    values = re.findall(r"\d+|[AP]M", text.upper())
+    if re.match(r"\d{4}-\d\d?-\d", text):
+        order = [index for name in names for index, unit in enumerate(DATE_UNITS) if re.match(unit, name.lower())]
+        values = [values[index] for index in order] + values[len(DATE_UNITS) :]
+    if re.search(r"(?<![\d:])\d\d?:\d\d$", text) and names and "AM/PM" in names[-1]:
+        hour, minutes = int(values[-2]), values[-1]
+        values[-2:] = [f"{hour % 12 or 12:02}", minutes, "PM" if hour // 12 else "AM"]
+    return values
+
+
+def shows_part(value: str, shown: str) -> bool:
+    """Tell whether a part of a date or a time holds a value. Chromium gives a 0 as nothing."""
+    return same_value(value, shown or "0")
+
+
 class Typist:
     """Makes one field hold a text, and reads it back. Each method gives the step's status, or raises."""
 
@@ -6859,7 +6939,8 @@ class Typist:
                 self.fill_by_keys(text)
             self.await_stillness()
             return "delivered"
-        if not is_right(target.value) and not (was_set and await_change(self.value, target.value, 1)):
+        has_taken = is_right(target.value) or (was_set and await_change(self.value, target.value, 1))
+        if not has_taken:
             self.fill_by_keys(text)
         if text and self.hides_text():
             return "delivered"
@@ -6949,22 +7030,14 @@ class Typist:
     def fill_date(self, text: str) -> str:
         """Type each part of a date or a time into its own little field."""
         parts = [element for element in self.target.descendants() if element.is_field()]
-        values = re.findall(r"\d+|[AP]M", text.upper())
-        if re.match(r"\d{4}-\d\d?-\d", text):  # The fields are in the order of the person's language.
-            units = [
-                index for part in parts for index, unit in enumerate(DATE_UNITS) if re.match(unit, part.name.lower())
-            ]
-            values = [values[index] for index in units] + values[len(DATE_UNITS) :]
-        if re.search(r"(?<![\d:])\d\d?:\d\d$", text) and parts and "AM/PM" in parts[-1].name:
-            hour, minutes = int(values[-2]), values[-1]
-            values[-2:] = [f"{hour % 12 or 12:02}", minutes, "PM" if hour // 12 else "AM"]
+        values = date_values(text, [part.name for part in parts])
         if len(values) != len(parts):
             raise ToolError(f"it takes {[part.name for part in parts]}. Give a date as YYYY-MM-DD, a time as HH:MM.")
         for part, value in zip(parts, values):
             typist = Typist(self.hand, part, self.afterwards)
             typist.focus()
             self.hand.write(value, self.afterwards)
-            typist.confirm(partial(same_value, value))
+            typist.confirm(partial(shows_part, value))
         return "verified"
 
     def select_cell(self) -> Callable[[], Element | None]:
@@ -7059,6 +7132,7 @@ class Batch:
         self.hand = Hand(observer)
         self.finder = Finder(observer, memory)
         self.accepted: set[tuple[str, str]] = set()  # The current step's risks that the person has approved.
+        self.typed_by_sight = False  # Whether the field that was filled last is known only by sight.
         self.changed = False  # Whether any step has changed the window.
 
     def run(self, steps: list[Step]) -> list[str]:
@@ -7082,6 +7156,10 @@ class Batch:
         self.hand.has_sent = False
         status = ""
         for part in step.parts():
+            if (
+                isinstance(part, EnterField) and self.typed_by_sight
+            ):  # It may look like no field, now that it is filled.
+                part = EnterField("key", text="enter")
             status = self.perform(part) or status
             if isinstance(part, OpenMenu):
                 self.hand.has_sent = False  # To open a menu again does no harm.
@@ -7115,7 +7193,7 @@ class Batch:
         if step.do != "wait" and (obstacle := self.platform.obstacle(self.observer.follow())):
             raise ToolError(f"DENIED: {obstacle}")
         snapshot, target = self.finder.aim(step)
-        conceal_password(self.session.log, step, [target or snapshot.focused()])
+        conceal_password(self.session.log, step, [target or snapshot.focused() or self.memory.clicked])
         is_known = target and (target.name or target.value or target.is_field() or self.intent)
         if step.do.endswith(("click", "drag")) and not is_known:
             lacking = "an intent, since the control there has no name" if target else "a ref, a target, or x and y"
@@ -7134,14 +7212,16 @@ class Batch:
         return found
 
     def remember(self, step: Step, target: Element | None) -> None:
-        """Note what a step leaves standing: open menus, a selected item, and any permission that it was given."""
+        """Note what a step leaves standing: the focus, open menus, a selected item, and any permission."""
         memory, is_click = self.memory, step.do.endswith("click")
-        was_in_menu = bool(memory.trail)
-        is_in_menu = is_click and self.observer.window.popups
-        memory.trail = [*memory.trail, step] if is_in_menu else []
-        if is_click and target and not (target.is_pressable() or target.is_field() or was_in_menu):
+        is_on_menu = bool(memory.trail) or isinstance(step, OpenMenu)
+        leaves_menu_open = is_click and self.observer.window.popups
+        memory.trail = [*memory.trail, step] if leaves_menu_open else []
+        if is_click:
+            memory.clicked = target
+        if is_click and target and not (target.is_pressable() or target.is_field() or is_on_menu):
             memory.picked = target.name
-        elif not is_in_menu:
+        elif not leaves_menu_open:
             memory.picked = ""
         if not self.accepted:
             memory.vouched = ""
@@ -7207,6 +7287,7 @@ class Batch:
         if typist.is_secret:
             self.session.log.conceal(text)
         self.changed |= target.value != text
+        self.typed_by_sight = target.is_by_sight()
         return status
 
     def carry_out(self, step: Step, target: Element | None) -> str:
@@ -7394,14 +7475,15 @@ def missing_lines(snapshot: Snapshot) -> list[str]:
 
 
 def lesson_lines(program: str) -> list[str]:
-    """Give the newest lessons about an application that fit whole."""
+    """Give the newest lessons about an application that fit. Only one that could never fit is cut."""
     newest: list[str] = []
     room = LESSON_WIDTH
     for lesson in reversed(lessons(program)):
-        room -= len(lesson) + 1
+        kept = lesson[: LESSON_WIDTH - 1]
+        room -= len(kept) + 1
         if room < 0:
             break
-        newest.insert(0, lesson)
+        newest.insert(0, kept)
     return ["The user has said of this application:", *newest] if newest else []
 
 
@@ -7441,7 +7523,10 @@ class Desktop:
 
     def turn_to(self, text: str) -> Window:
         """Begin to work on a window. From here on, corrections are lessons about its application."""
+        earlier = self.observer.window
         window = self.observer.turn_to(text)
+        if window.id != earlier.id:
+            self.memory.picked = ""
         self.session.gate.program = window.program
         return window
 
@@ -7491,6 +7576,8 @@ class Desktop:
         self.memory.by_ref |= {element.ref: element for element in found}
         is_partial = whole.unseen or whole.has_pages() or not whole.complete
         notes = ["[Not all that is off screen could be searched. Scroll to see it.]"] if is_partial else []
+        if whole.sheet() and not found:
+            notes.append("[Cells that lie far from the rest were not searched. Use the program's own search.]")
         if len(found) > FOUND_LINES:
             notes.append(f"[{len(found) - FOUND_LINES:,} more are off screen. Find a longer text.]")
         return found[:FOUND_LINES], notes
@@ -7505,8 +7592,8 @@ class Desktop:
         """Do steps in a window, after look; the result says what changed. Prefer ref or target to x, y. Give intent
         for an unnamed control, and confidence (0-1) if unsure. Only a not_delivered step is safe to repeat."""
         self.conceal_passwords(steps)  # First, since a batch that fails is logged too.
-        if any(step.do == "type" and step.text is NO_TEXT for step in steps):  # It would empty the field.
-            raise HeldError('Not run: a type step needs text. To empty a field, give "".')
+        if any(step.do in ("type", "wait") and step.text is NO_TEXT for step in steps):
+            raise HeldError('Not run: a type or wait step needs text. To empty a field, give "".')
         chosen = self.turn_to(window)
         self.observer.grants.check_input(chosen)
         names = [self.name_of(step) for step in steps]
@@ -7579,8 +7666,10 @@ class Desktop:
         report += [f"Opened: {window}" for window in new]  # Such as a file dialog that another program shows.
         told = self.memory.told.get(snapshot.window.id, Snapshot(snapshot.window))
         self.remember(snapshot)
-        report += [str(snapshot.window), *changed_lines(told, snapshot)]
-        is_idle = not batch.changed and not new
+        lines = changed_lines(told, snapshot)
+        report += [str(snapshot.window), *lines]
+        has_waited = any(step.do == "wait" for step in steps)  # What it waited for may have come only meanwhile.
+        is_idle = not (batch.changed or new or (has_waited and lines))
         if is_idle:
             report.append("Nothing changed.")
         return Result("\n".join(report), seen=snapshot.facts(), idle=is_idle, window=chosen.title)
@@ -8427,7 +8516,7 @@ FAULTS = {  # What can make a reply neither calls nor an answer, and what the mo
     "unread": "Your tool call could not be read, so nothing ran.",
 }
 
-Remedy = Literal["", "schema", "less thinking"]
+Remedy = Literal["", "schema", "schema for acting", "less thinking"]
 
 
 def words_of(error: object) -> str:
@@ -8687,6 +8776,8 @@ class Model:
             options = LESS_THINKING.get(self.backend.name, {"reasoning_effort": "low"})
         elif remedy == "schema":
             options = {"response_format": reply_schema(tools)}
+        elif remedy == "schema for acting":
+            options = {"response_format": reply_schema({name: tools[name] for name in tools if name not in OBSERVERS})}
         return {key: value for key, value in options.items() if key not in self.refused_options}
 
     def ask(self, request: Json) -> Json:
@@ -8884,7 +8975,8 @@ def users_words(event: Event) -> str:
             return f"[Files here: {event.text}]"
         if event.tool == "look":
             return f"[The window now shows:]\n```\n{event.text}\n```"
-        return f"[{event.arguments['path']} now holds:]\n```\n{event.text}\n```"
+        fault = f"\n[It does not parse: {event.broken}]" if event.broken else ""
+        return f"[{event.arguments['path']} now holds:]\n```\n{event.text}\n```{fault}"
     return ""
 
 
@@ -9119,14 +9211,17 @@ def next_reply(transcript: Transcript, remedy: Remedy) -> Json:
 # 9 Agent
 # ══════════════════════════════════════════════════════════════════════════════════════════════════════════════════════
 
-OBSERVERS = ("read_file", "search", "look")
 WRITERS = ("edit_file", "write_file")
 REPEATS = 3  # Going round the same circle this many times means that the model is stuck.
 LONGEST_CIRCLE = 3
 RECENT = 5  # To read again what one of this many results showed is to learn nothing.
 ASKS_FOR_CHANGE = re.compile(
-    r"(?i)\b(add|append|change|copy|correct|create|delete|edit|fix|implement|insert|make|move|refactor|remove|rename"
-    r"|replace|save|set|should|turn|update|write)\b"
+    r"""(?ix) \b (
+      add | append | bump | change | convert | copy | correct | create | delete | disable | drop | edit | enable
+    | extract | fix | generate | get\ rid | implement | insert | make | merge | move | put | refactor | remove | rename
+    | repair | replace | rewrite | save | set | sort | split | store | swap | switch | take\ .{,30} out | turn | update
+    | write | should | ought | must | needs? | wants? | expected
+    ) \b"""
 )
 CHECK_SECONDS = 3600
 READ_AHEAD_ROOM = 2000  # Tokens.
@@ -9192,6 +9287,12 @@ def gist(outcome: Outcome) -> object:
     return "idle" if outcome.idle else (outcome.tool, outcome.arguments, outcome.seen or outcome.text)
 
 
+def is_unfinished(log: Log) -> bool:
+    """Tell whether a run has a task that the model has not answered."""
+    said = [event for event in log.conversation() if isinstance(event, (UserEvent, ReplyEvent, NoticeEvent))]
+    return bool(said) and not (isinstance(said[-1], ReplyEvent) and not said[-1].calls)
+
+
 class Agent:
     """The loop for one task: ask the model, run its calls, and stop when its answer stands or it is stuck."""
 
@@ -9225,7 +9326,8 @@ class Agent:
             except KeyboardInterrupt:
                 if self.in_conversation:
                     raise
-                self.session.gate.pause("Interrupted.")
+                if not self.session.gate.pause("Interrupted.") and not is_unfinished(self.log):
+                    self.log.write(NoticeEvent("The check of your answer was interrupted. Answer again."))
             steps += 1
             if self.is_stuck():
                 hint = VLLM_FLAGS if self.remedy and self.model.backend.name == "vLLM" else ""
@@ -9292,6 +9394,9 @@ class Agent:
             has_learnt |= call.name not in (*WRITERS, "shell") and (result.seen or result.text) not in known
             if index == 0 and result.stopped == "held":  # Nothing before it can be the cause, so it was malformed.
                 self.remedy = "schema"
+        is_rereading = calls and all(call.name == "read_file" for call in calls) and not (has_learnt or has_failed)
+        if is_rereading and self.wants_change() and not self.log.of(ChangeEvent):  # Next it would only talk.
+            self.remedy = "schema for acting"
         return gists
 
     def lets_stand(self) -> bool:
@@ -9304,26 +9409,31 @@ class Agent:
                 self.log.write(NoticeEvent(f"Not done: the user's check `{command}` fails. {advice}\n{check.text}"))
             return check.ok
         events = self.log.events[self.first_event :]
-        doubt = last_failure(self.results, self.session.tools) or self.place.files.still_broken(events)
-        doubt = doubt or self.nothing_done()
+        fault = last_failure(self.results, self.session.tools) or self.place.files.still_broken(events)
+        doubt = "\n".join(filter(None, [fault, self.nothing_done()]))
         if doubt and not self.was_doubted:
             self.was_doubted = True
             self.log.write(
                 NoticeEvent(f"{doubt}\nIf the task is not done, do it now with a tool. Otherwise answer again.")
             )
-            self.remedy = "schema"  # Under a schema, a small model acts where it would only say that it will.
+            # Under a schema, a small model acts where it would only say that it will, or read the same again.
+            has_read = any(isinstance(event, Outcome) and event.ok and event.tool in OBSERVERS for event in events)
+            self.remedy = "schema for acting" if has_read else "schema"
             return False
         if doubt:
             self.log.write(DoubtEvent(doubt))
             console.say(f"Note: {doubt}", "question")
         return True
 
+    def wants_change(self) -> bool:
+        """Guess from its words whether the task asks for a change."""
+        return not self.session.config.read_only and bool(ASKS_FOR_CHANGE.search(self.task))
+
     def nothing_done(self) -> str:
         """Say so if the task seems to ask for a change, and the disk has none. That is a guess, so it never blocks."""
-        config = self.session.config
         has_acted_elsewhere = any(result.tool == "act" or "__" in result.tool for result in self.results)
         was_refused = any(result.stopped == "refused" for result in self.results)
-        if config.read_only or has_acted_elsewhere or was_refused or not ASKS_FOR_CHANGE.search(self.task):
+        if has_acted_elsewhere or was_refused or not self.wants_change():
             return ""
         self.place.watch.log_changes()
         return "" if changed_files(self.log.events[self.first_event :]) else "No file has changed."
@@ -9638,12 +9748,6 @@ CONVERSATION_HELP = """/diff  show what this run has changed
 /new   begin a new run
 /help  show this
 q or Ctrl-D leaves. Ctrl-C stops a turn, or clears the line."""
-
-
-def is_unfinished(log: Log) -> bool:
-    """Tell whether a run has a task that the model has not answered."""
-    said = [event for event in log.conversation() if isinstance(event, (UserEvent, ReplyEvent, NoticeEvent))]
-    return bool(said) and not (isinstance(said[-1], ReplyEvent) and not said[-1].calls)
 
 
 def show_last_exchange(log: Log) -> None:

@@ -35,6 +35,7 @@ def test_it_covers_no_operator_no_other_program_and_no_argument_that_writes(desk
     others = ["pytest; touch x", "pytest > out", "pytest 2>&1 | cat", "pytest $(touch x)", "pytest-watch"]
     others += ["pytest --basetemp=src", "git stash", "ruff check --fix", "ruff check --add-noqa"]
     others += ["pytest --log-file=a.py", "pytest --debug=a.py", "ruff check -o a.py", "pytest exec -- rm a.py"]
+    others += ['pytest "--basetemp=src"', "ruff check '--fix' .", "pytest '/etc'"]
     first = ["pytest -q", "git status", "ruff check"]
     answering(deskhand, "task", script=map(shell, first + others), answers="aaa")
     assert ran(deskhand, "command") == first

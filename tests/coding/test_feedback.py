@@ -132,3 +132,8 @@ def test_line_ends_at_the_end_of_a_file_can_be_taken_away(deskhand):
     one, many = deskhand.file("one", "1.0\n"), deskhand.file("many", "abc\n\n\n")
     deskhand.do(edit("one", "1.0\n", "1.0"), write("many", "abc"))
     assert (one.read_bytes(), many.read_bytes()) == (b"1.0", b"abc")
+
+
+def test_words_in_a_comment_are_no_definitions(deskhand):
+    deskhand.file("a.py", "# This function returns the sum\n# It returns it at once\n")
+    assert "no longer" not in deskhand.do(edit("a.py", "This function returns the sum", "Add them up"))[0]

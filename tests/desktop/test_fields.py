@@ -97,8 +97,8 @@ def test_writers_map_is_short_and_whole_and_its_search_is_filled_opened_and_clos
 
 def test_a_time_is_given_by_the_24_hour_clock_whatever_the_field_shows(desktop):
     app, client = desktop.served("chromium", ["time:Start"], ["time:End"])
-    assert (result := client.act(app, type_in("Start", "00:05"), type_in("End", "14:30"))).ok, result
-    assert (app.text("Start"), app.text("End")) == ("00:05", "14:30")
+    assert (result := client.act(app, type_in("Start", "00:05"), type_in("End", "14:00"))).ok, result
+    assert (app.text("Start"), app.text("End")) == ("00:05", "14:00")
 
 
 def test_firefox_follows_a_link_at_the_first_click_and_takes_a_time_by_its_label(desktop):
@@ -126,3 +126,35 @@ def test_a_type_step_with_no_text_empties_no_field_and_to_names_the_target(deskt
     assert '"Name"' in client.act(app, type_in("the Name field", "Eve"))
     assert app.text("Name") == "Ada" and not app.text("City")
     assert client.act(app, type_in("Name", "")).ok and app.text("Name") == ""
+
+
+def test_options_that_differ_only_within_brackets_are_told_apart(desktop):
+    app, client = desktop.served(
+        "gtk3", [{"is": "choice:Plan", "options": ["Plan (A)", "Plan (B)"]}], ["button:Bill (1)"]
+    )
+    assert client.act(app, type_in("Plan", "Plan (B)")).ok and app.text("Plan") == "Plan (B)"
+    assert "NOT_FOUND" in client.act(app, click("Bill (2)"))
+
+
+def test_by_sight_a_password_that_is_typed_after_a_click_on_its_label_is_masked(desktop):
+    app, client = desktop.served("tk", ["password:Password"])
+    assert client.act(app, click("Password"), type_in("", "hunter2-secret")).ok
+    logs = list(desktop.folder.rglob("runs/*.jsonl"))
+    assert app.text("Password") == "hunter2-secret" and logs
+    assert not any("hunter2" in log.read_text() for log in logs)
+
+
+def test_by_sight_enter_follows_typing_in_a_field_with_no_label(desktop):
+    app, client = desktop.served("tk", [{"is": "entry:", "id": "query"}])
+    assert (
+        result := client.act(app, {"do": "type", "ref": client.look(app).ref("entry"), "text": "ada", "enter": True})
+    ).ok, result
+    until(lambda: ["enter", "query"] in app.events())
+
+
+def test_a_wait_takes_its_target_for_its_text_and_what_came_meanwhile_is_a_change(desktop):
+    app, client = desktop.served("gtk3", ["label:Busy"])
+    client.look(app)
+    app.order("later", 1500, ["set", "Busy", "Finished"])
+    result = client.act(app, {"do": "wait", "target": "Finished"})
+    assert result.refs("Finished") and "Nothing changed" not in result, result

@@ -78,3 +78,11 @@ def test_a_drag_to_the_trash_asks_and_names_what_is_dragged(desktop):
     assert "DENIED" in client.act(app, {"do": "drag", "target": "report.txt", "to": "Trash"})
     [question] = client.questions
     assert "Trash report.txt" in question
+
+
+def test_a_terminal_is_not_granted_by_our_own_command_line_in_its_title():
+    def window(title):
+        return agent.Window(1, 1, "kitty", title, agent.Box(0, 0, 9, 9))
+
+    assert not agent.is_named_by("mousepad", window('python agent.py --window mousepad "task"'))
+    assert agent.is_named_by("mousepad", window("agent.py - Mousepad"))

@@ -1,7 +1,7 @@
 """What catches a small model's usual slips, without standing in a strong one's way."""
 
 import pytest
-from support.server import call, calls
+from support.server import call, calls, edit, read
 
 
 def first_words(deskhand):
@@ -72,3 +72,51 @@ def test_a_question_is_answered_in_one_request(deskhand, arguments):
 def test_a_change_by_a_command_counts_as_one(deskhand):
     deskhand.run("--yes", "Create the note", script=[call("shell", command="echo hi> note")])
     assert not deskhand.events("notice")
+
+
+def offered_by_schema(request):
+    choices = request.get("response_format", {}).get("json_schema", {}).get("schema", {}).get("anyOf", [])
+    return [choice["properties"].get("name", {"enum": ["answer"]})["enum"][0] for choice in choices]
+
+
+def test_a_model_that_only_reads_again_what_it_has_must_next_act_or_answer(deskhand):
+    deskhand.file("a.txt", "one\n")
+    deskhand.file("b.txt", "two\n")
+    script = [read("b.txt"), read("a.txt"), edit("a.txt", "one", "two"), read("a.txt"), read("a.txt")]
+    deskhand.run("--yes", "Repair a.txt", script=script)
+    offered = list(map(offered_by_schema, deskhand.server.requests))
+    assert offered == [[], [], ["edit_file", "write_file", "shell", "answer"], [], [], []]
+
+
+def test_files_come_with_a_task_that_hints_at_them_or_quotes_from_them(deskhand):
+    files = {
+        "requirements.txt": "click==8",
+        "Dockerfile": "FROM scratch",
+        "page.html": "Recieve it",
+        "other.txt": "zzz",
+    }
+    for name, text in files.items():
+        deskhand.file(name, text)
+    for task in "What is in the requirements?", "Which Docker base?", 'Where is "Recieve"?':
+        deskhand.run(task)
+    given = [[name for name, text in files.items() if text in str(request)] for request in deskhand.server.requests]
+    assert given == [["requirements.txt"], ["Dockerfile"], ["page.html"]]
+
+
+def test_a_file_that_comes_with_the_task_comes_with_its_syntax_error(deskhand):
+    deskhand.file("menu.json", '{"a": 1\n"b": 2}')
+    deskhand.run("What is menu.json?")
+    assert "does not parse: Expecting ',' delimiter: line 2" in deskhand.server.requests[0]["messages"][1]["content"]
+
+
+def test_a_method_outside_its_class_is_told_of(deskhand):
+    deskhand.file("stack.py", "class Stack:\n    items = []\n")
+    appended = call("write_file", path="stack.py", content="def peek(self):\n    pass", append=True)
+    assert "peek takes self, but is outside its class" in deskhand.do(appended)[0]
+
+
+def test_a_missed_edit_suggests_a_whole_write_only_of_a_tiny_file(deskhand):
+    deskhand.file("tiny", "a: 2\nb:\na: 2\n")
+    deskhand.file("large", "line\n" * 500)
+    tiny, large = deskhand.do(edit("tiny", "a: 2", "a: 6"), edit("large", "absent", "new"))
+    assert "lines above" in tiny and "write_file" in tiny and "write_file" not in large
