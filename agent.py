@@ -2185,7 +2185,7 @@ class Watch:
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 INSTRUCTION_NAMES = ("agents.md", "claude.md")  # The first that a folder has counts.
 NOT_THERE = "{} is not there. If it is to be new, create it with write_file. Otherwise list its folder."
-REWRITE = "The file is small, so the surest way is write_file, with all its lines and your change."
+REWRITE = "The file is small, so the surest way is write_file, with each of its lines and your change."
 TINY_FILE = 1000  # Bytes.
 MATCH_WIDTH = 500
 MATCH_TRAIL = 100  # Characters that are shown after a match in a long line.
