@@ -27,6 +27,8 @@ FORMS = {
     "Shipping": ("qt", ["Name", "Street", "Town"], "Insured", "Print label"),
 }
 TEXTS = {"Orders": ["Ada Lovelace", "Walnut desk", "12"], "Shipping": ["Ada Lovelace", "5 Mill Lane", "York"]}
+VALUES = [*TEXTS["Orders"], *TEXTS["Shipping"], "Urgent", "Insured"]
+SETTINGS = [word for value in VALUES for word in ("--set", value, value)]  # The forms differ from the recording's.
 
 
 def show(desktop, title):
@@ -74,7 +76,7 @@ def main():
             for app in apps:
                 app.move(chance.randrange(1400), chance.randrange(700))
             marks, started = list(map(reset, apps)), time.perf_counter()
-            done = runner.run(*FLAGS, "--replay", "last")
+            done = runner.run(*FLAGS, *SETTINGS, "--replay", "last")
             walls.append(1000 * (time.perf_counter() - started))
             if done.returncode == 0 and all(map(is_right, apps, marks)):
                 right += 1
