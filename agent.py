@@ -1820,6 +1820,12 @@ def not_unique(text: bytes, starts: list[int]) -> ToolError:
     return ToolError("\n".join([advice, *(f"line {number}: {row}" for number, row in rows.items())]))
 
 
+def adjoins_digit(match: re.Match[bytes]) -> bool:
+    """Tell whether a digit stands just before a match, or just after it."""
+    text, start, end = match.string, match.start(), match.end()
+    return text[start - 1 : start].isdigit() or text[end : end + 1].isdigit()
+
+
 def replacements(old: bytes, new: bytes, text: bytes, *, everywhere: bool) -> list[Edit]:
     """Work out the edits that replace `old` in a text."""
     pattern = pattern_for(old, text)
@@ -1828,8 +1834,7 @@ def replacements(old: bytes, new: bytes, text: bytes, *, everywhere: bool) -> li
         raise not_found(old, text)
     if not everywhere and (second := pattern.search(text, matches[0].start() + 1)):  # It may overlap the first.
         raise not_unique(text, sorted({second.start(), *(match.start() for match in matches[:10])}))
-    neighbours = b"".join(text[max(0, match.start() - 1) : match.end() + 1] for match in matches)
-    if everywhere and old.isdigit() and len(re.findall(rb"\d", neighbours)) > len(old) * len(matches):
+    if everywhere and old.isdigit() and any(map(adjoins_digit, matches)):
         raise not_unique(text, [match.start() for match in matches[:10]])  # All of the 3s are not those in 30.
     if len(matches) == MOST_REPLACEMENTS:
         raise ToolError(f"`old` occurs {MOST_REPLACEMENTS} times or more, which is too many for one edit. Use shell.")
@@ -2079,13 +2084,13 @@ def oddly_named(root: Path) -> Iterator[str]:
             yield from map(str, sorted(entry.rglob("*")))
 
 
-def searchable_files(root: Path, depth: int | None = None) -> Iterator[str]:
+def searchable_files(root: Path) -> Iterator[str]:
     """Give the regular files under a folder that are neither ignored nor secret. `root` itself may be either."""
     if root.is_file():
         yield str(root)
         return
     secret_folder = "\0"  # The one being passed over. At first, what no path starts with.
-    for path in walk(root, depth):
+    for path in walk(root):
         if path.startswith(secret_folder) or path == str(root):
             continue
         if is_secret_entry(path):
@@ -2130,9 +2135,7 @@ class Watch:
         self.folder = Path.cwd().resolve()
         self.baseline: futures.Future[dict[str, Mark]] | None = None
         self.has_acted = False
-        self.own: dict[
-            str, list[tuple[Mark, Mark]]
-        ] = {}  # Each file's marks before and after each change of the tools'.
+        self.own: dict[str, list[tuple[Mark, Mark]]] = {}  # Each file's marks before and after each of our changes.
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -2477,8 +2480,10 @@ class Files:
         if stray and re.search(rb"(?m)^class ", after):
             return f"{min(stray).decode()} takes self, but is outside its class. Indent it."
         unknown = undefined_names(path, after)
-        if unknown and not syntax_fault(path, before) and (unknown := unknown - undefined_names(path, before)):
-            return f"{self.name(path)} now uses {', '.join(sorted(unknown))}, which it neither defines nor imports."
+        if unknown and not syntax_fault(path, before):
+            added = sorted(unknown - undefined_names(path, before))
+            if added:
+                return f"{self.name(path)} now uses {', '.join(added)}, which it neither defines nor imports."
         gone = names_lost(before, after)
         return self.remaining_uses(gone[:20], path) if gone else ""
 
@@ -2532,12 +2537,10 @@ def file_names_in(task: str) -> list[str]:
     return [name for name in names if re.search(r"[./]\w|^[A-Z]\w+file$|^[A-Z]{4,}$", name)]
 
 
-def named_files(task: str, folder: Path) -> list[Path]:
+def named_files(task: str, known: list[str]) -> list[Path]:
     """Find the files that a task names, by their path, or by a name that only one file has."""
-    names = file_names_in(task)
-    known = first_files(folder) if names else []
     found = []
-    for name in names:
+    for name in file_names_in(task):
         namesakes = [Path(path) for path in known if path.endswith(os.sep + name)]
         if os.path.isfile(name):
             found.append(Path(name))
@@ -2546,25 +2549,24 @@ def named_files(task: str, folder: Path) -> list[Path]:
     return found
 
 
-def files_holding_names(task: str, folder: Path) -> list[Path]:
+def files_holding_names(task: str, known: list[str]) -> list[Path]:
     """Find the files that hold the identifiers, version numbers or quotations in a task, if those are rare."""
     words = [word for pattern in (CODE_WORD, QUOTATION) for word in pattern.findall(task[:TASK_SEARCHED])[:3]]
     if not words:
         return []
     fits = line_matcher("|".join(map(re.escape, words)))
     found = []
-    for path in first_files(folder):
+    for path in known:
         with suppress(ToolError, OSError):
             if os.path.getsize(path) <= SMALL_FILE and any(map(fits, TextFile(path).blocks())):
                 found.append(Path(path))
     return found if len(found) <= MOST_HOLDING else []
 
 
-def files_hinted_at(task: str, folder: Path) -> list[Path]:
+def files_hinted_at(task: str, known: list[str]) -> list[Path]:
     """Find the files that a task names without their suffix, such as "the requirements", if those are few."""
     words = set(re.findall(r"\w{5,}", task[:TASK_SEARCHED].casefold()))
-    files = map(Path, first_files(folder) if words else [])
-    found = [path for path in files if path.stem.casefold().removesuffix("file") in words]
+    found = [path for path in map(Path, known) if path.stem.casefold().removesuffix("file") in words]
     return found if len(found) <= MOST_HOLDING else []
 
 
@@ -2590,10 +2592,10 @@ def preread(files: Files, call: Call) -> PrereadEvent:
 def read_ahead(files: Files, task: str, room: int) -> None:
     """Start the model informed: with the folder's list once, and the small files that a task is about."""
     is_first = not any(isinstance(event, ReplyEvent) for event in files.session.log.conversation())
-    if is_first and any(searchable_files(files.folder)):
+    known = first_files(files.folder)
+    if is_first and known:
         preread(files, Call("list", {"path": "."}))
-    folder = files.folder
-    for path in named_files(task, folder) or files_holding_names(task, folder) or files_hinted_at(task, folder):
+    for path in named_files(task, known) or files_holding_names(task, known) or files_hinted_at(task, known):
         if not files.may_read(path) or path.stat().st_size > SMALL_FILE or not os.access(path, os.R_OK):
             continue
         content = path.read_bytes()
@@ -4624,7 +4626,17 @@ WIN32_TEXT = 1024  # Characters that are read of a title or a path.
 WIN32_TEXT_FORMATS = {1, 7, 13, 16}  # CF_TEXT, CF_OEMTEXT, CF_UNICODETEXT and CF_LOCALE.
 WIN32_SHELL = ("Progman", "WorkerW", "Shell_TrayWnd", "Shell_SecondaryTrayWnd", "tooltips_class32", "SysShadow")
 # pyautogui sends these as the number pad's, where Num Lock cancels a Shift. By their virtual-key codes:
-WIN32_EXTENDED = dict(zip(["pageup", "pagedown", "end", "home", "left", "up", "right", "down"], count(33)), delete=46)
+WIN32_EXTENDED = {
+    "pageup": 33,
+    "pagedown": 34,
+    "end": 35,
+    "home": 36,
+    "left": 37,
+    "up": 38,
+    "right": 39,
+    "down": 40,
+    "delete": 46,
+}
 
 
 def prepare_windows() -> None:
@@ -6080,6 +6092,7 @@ KEY_SPELLINGS = {
     "del": "delete",
 }
 LOOK_ALIKES = str.maketrans("oli", "011")
+ELLIPSES = ("...", "…")
 LABEL_REACH = 4  # A click on a label goes to its field if that is within this many of its heights.
 SCALE = 1000  # A point is given from 0 to this, across a picture.
 
@@ -6183,12 +6196,17 @@ def elements_named(step: Step, elements: Sequence[Element]) -> list[Element]:
         return [element for element in elements if [element.role, element.name, element.row] == step.was]
     name = plain_name(step.path[-1])
     named = [element for element in elements if plain_name(element.name) == name or element.ref == step.target]
-    seen = [element for element in elements if element.is_by_sight()]
-    # By sight, only its ellipsis tells the placeholder "Search..." from the button "Search".
-    placeholders = [element for element in named if element in seen and element.name.endswith(("...", "…"))]
-    others = [] if step.target.endswith(("...", "…")) else [element for element in named if element not in placeholders]
-    look_alikes = [element for element in seen if as_seen(element.name) == as_seen(name)]
-    return others or named or look_alikes
+    if not named:
+        seen = filter(Element.is_by_sight, elements)
+        return [element for element in seen if as_seen(element.name) == as_seen(name)]
+    if step.target.endswith(ELLIPSES):
+        return named
+    return [element for element in named if not is_placeholder(element)] or named
+
+
+def is_placeholder(element: Element) -> bool:
+    """Know a field's hint, such as "Search...". By sight, only its ellipsis tells it from the button "Search"."""
+    return element.is_by_sight() and element.name.endswith(ELLIPSES)
 
 
 def field_of(element: Element, snapshot: Snapshot) -> Element | None:
@@ -6208,8 +6226,8 @@ def field_of(element: Element, snapshot: Snapshot) -> Element | None:
 
 def field_after(label: Element, entries: list[Element], snapshot: Snapshot) -> Element | None:
     """Find the field that is next on a label's line, with nothing between them, or else the one just under it."""
-    plain = [other for other in snapshot.elements if other.is_listed() and not other.children]
-    on_line = [other for other in entries + plain if other.box.is_on_line_of(label.box)]
+    childless = [other for other in snapshot.elements if other.is_listed() and not other.children]
+    on_line = [other for other in entries + childless if other.box.is_on_line_of(label.box)]
     beside = [other for other in on_line if other.box.x > label.box.centre[0]]
     nearest = min(beside, key=lambda other: other.box.x, default=None)
     if nearest in entries:
@@ -7022,7 +7040,10 @@ class Typist:
         """Scroll an option away from its list's edge, where it may lie under an arrow, for as long as it moves."""
         inner = popup.grown(0, -SCROLL_ARROW)
         tried = set()
-        while (found := find()) and not inner.holds(point := found[-1].box.centre) and point not in tried:
+        while found := find():
+            point = found[-1].box.centre
+            if inner.holds(point) or point in tried:
+                return
             tried.add(point)
             self.hand.scroll(popup.centre, 1 if point[1] > popup.centre[1] else -1)
             self.await_stillness()
@@ -7156,9 +7177,7 @@ class Batch:
         self.hand.has_sent = False
         status = ""
         for part in step.parts():
-            if (
-                isinstance(part, EnterField) and self.typed_by_sight
-            ):  # It may look like no field, now that it is filled.
+            if isinstance(part, EnterField) and self.typed_by_sight:  # Once filled, it may look like no field.
                 part = EnterField("key", text="enter")
             status = self.perform(part) or status
             if isinstance(part, OpenMenu):
@@ -9828,10 +9847,10 @@ class Conversation:
         try:
             self.turn(task, in_conversation=True)
         except (Halt, KeyboardInterrupt) as error:
-            if isinstance(error, TooLong) and not any(
-                isinstance(event, ReplyEvent) for event in self.log.events[start:]
-            ):
-                self.forget(self.log.events[start:])  # Or no later turn would fit either.
+            events = self.log.events[start:]
+            has_replied = any(isinstance(event, ReplyEvent) for event in events)
+            if isinstance(error, TooLong) and not has_replied:
+                self.forget(events)  # Or no later turn would fit either.
             console.say(f"{as_stop(error).reason} Say what to do next.", "error")
             self.show_standing(start)
 

@@ -29,7 +29,7 @@ def test_what_is_below_the_fold_is_counted_found_and_scrolled_to_past_fields_tha
 def test_a_row_far_down_a_list_is_scrolled_to(desktop, toolkit):
     app, client = desktop.served(toolkit, ["button:Refresh"], ["list:40"])
     found = client.look(app, find="Row 30")
-    assert found.refs("off screen") or "could be searched" in found, found
+    assert found.refs("off screen") or "Not all that is off screen could be searched" in found, found
     assert (result := client.act(app, click("Row 30"))).ok, result
     app.expect(["select", "Row 30"])
 
