@@ -1,4 +1,4 @@
-"""Everyday tasks of tasks.py. They were held out once, but Deskhand has since been tuned on them."""
+"""Everyday tasks of tasks.py. Deskhand has been tuned on them."""
 
 HELPERS = """import json, os, subprocess, sys
 lines = lambda path: [line.rstrip() for line in text(path).splitlines() if line.strip()]

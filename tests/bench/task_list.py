@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from everyday_tasks import EVERYDAY
-from fresh_tasks import FRESH
+from held_out_tasks import HELD_OUT
+from varied_tasks import VARIED
 
 
 @dataclass
@@ -223,7 +224,8 @@ DESKTOP = [
 GROUPS = {
     "tuned": TUNED,
     "everyday": [Task(*fields) for fields in EVERYDAY],
-    "fresh": [Task(*fields) for fields in FRESH],
+    "varied": [Task(*fields) for fields in VARIED],
+    "held-out": [Task(*fields) for fields in HELD_OUT],
     "mcp": MCP,
     "desktop": DESKTOP,
 }

@@ -125,7 +125,9 @@ def set_up(task, scratch, cleanup):
     desktop = cleanup.enter_context(Desktop())
     command, record = desktop.form_command("gtk3", *task.form, title="Example")
     cleanup.callback(shutil.copy, record, scratch / "record")
-    (scratch / "form.sh").write_text(f"exec {shlex.join(command)}")  # Outside the project, to hide what it shows.
+    os.mkfifo(orders := scratch / "orders")  # A form quits when its input ends, and an agent's commands have none.
+    launcher = f"exec {shlex.join(command)} <> {shlex.quote(str(orders))}"
+    (scratch / "form.sh").write_text(launcher)  # Outside the project, to hide what it shows.
     (project / "program").write_text(f"#!/bin/sh\nexec sh {scratch / 'form.sh'}\n")
     (project / "program").chmod(0o755)
     if task.started:

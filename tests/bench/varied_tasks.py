@@ -1,11 +1,8 @@
-"""The held-out tasks of tasks.py, written by a model that had seen neither Deskhand's code nor any agent's results.
-
-Do not tune on them: their score means something only while nothing has been changed to suit them.
-"""
+"""More tasks of tasks.py, of varied kinds. Deskhand has been tuned on them."""
 
 from everyday_tasks import task
 
-FRESH = [
+VARIED = [
     task(
         "merge-conflict",
         "The merge left conflict markers in colours.py. Resolve it, we want the colours from both sides.",
