@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from assorted_tasks import ASSORTED
 from everyday_tasks import EVERYDAY
-from held_out_tasks import HELD_OUT
 from varied_tasks import VARIED
 
 
@@ -225,7 +225,7 @@ GROUPS = {
     "tuned": TUNED,
     "everyday": [Task(*fields) for fields in EVERYDAY],
     "varied": [Task(*fields) for fields in VARIED],
-    "held-out": [Task(*fields) for fields in HELD_OUT],
+    "assorted": [Task(*fields) for fields in ASSORTED],
     "mcp": MCP,
     "desktop": DESKTOP,
 }

@@ -158,3 +158,13 @@ def test_a_wait_takes_its_target_for_its_text_and_what_came_meanwhile_is_a_chang
     app.order("later", 1500, ["set", "Busy", "Finished"])
     result = client.act(app, {"do": "wait", "target": "Finished"})
     assert result.refs("Finished") and "Nothing changed" not in result, result
+
+
+@pytest.mark.parametrize(
+    ("widget", "advice"),
+    [("check:News", "To use a check box, click it."), ("label:News", "A label can only be read.")],
+)
+def test_typing_into_what_is_no_field_says_how_to_use_it_and_does_nothing(desktop, widget, advice):
+    app, client = desktop.served("gtk3", [widget])
+    assert advice in client.act(app, type_in("News", "yes"))
+    app.expect()

@@ -62,6 +62,19 @@ def test_a_program_is_started_and_the_sum_of_its_numbers_is_written(deskhand, de
     assert (deskhand.project / "result.txt").read_text() == "80", results
 
 
+def test_a_window_can_be_named_by_the_command_that_opened_it(deskhand, desktop):
+    command, _ = desktop.form_command("gtk3", ["label:Welcome"], title="Numbers")
+    deskhand.file("launcher", f"sleep 60 | {shlex.join(command)}\n")
+    results = deskhand.do(call("shell", command="sh ./launcher &"), call("look", window="./launcher"))
+    assert "Welcome" in results[-1], results
+
+
+def test_a_guided_model_is_told_of_the_desktop_within_4500_bytes(deskhand, server):
+    deskhand.do(flags=["--guided"])
+    prompt = server.requests[0]["messages"][0]["content"]
+    assert '"look"' in prompt and len(prompt.encode()) <= 4500
+
+
 def test_chinese_text_from_an_mcp_server_is_saved_through_mousepad_in_one_batch(deskhand, desktop):
     needs("mousepad")
     desktop.start("mousepad", "--disable-server", title="Mousepad", cwd=deskhand.project)

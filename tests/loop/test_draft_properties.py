@@ -20,5 +20,6 @@ def test_the_parts_are_short_and_hold_each_line_once_and_in_order(text):
 @given(texts)
 def test_a_part_that_comes_back_as_it_was_is_left_as_it_is(text):
     for part in agent.parts_of(text):
-        code = agent.code_in({"content": f"So:\n```py\n{part}\n```\nThere.", "finish": "stop"}, may_hold_blocks=False)
+        reply = {"content": f"So:\n```py\n{part}\n```\nThere.", "finish": "stop"}
+        (code,) = agent.versions_in(reply, may_hold_blocks=False)
         assert agent.fitted(code, part, Path("a.py")) == part

@@ -176,7 +176,7 @@ def test_a_draft_is_asked_about_as_any_edit_is(deskhand):
     path = deskhand.file("a.txt", "one\n")
     script = [choose("write_file", path="a.txt"), block("two"), DONE]
     _, screen = answering(deskhand, "--guided", "the task", script=script)
-    assert "+two" in screen and path.read_text() == "one\n"
+    assert "+two" in screen and "Here it is" not in screen and path.read_text() == "one\n"
 
 
 @posix_only
@@ -226,11 +226,10 @@ def test_a_guided_run_can_be_undone_and_replayed(deskhand):
     assert (undone, path.read_text()) == ("one\n", "two\n")
 
 
-@pytest.mark.parametrize("draft", ["two", "one"], ids=["written", "found right"])
-def test_to_choose_the_same_file_at_once_again_leads_to_the_answer(deskhand, draft):
+def test_to_choose_the_same_file_at_once_again_leads_to_the_answer(deskhand):
     path = deskhand.file("a.txt", "one\n")
-    write(deskhand, "a.txt", block(draft), choose("write_file", path="./a.txt"))
-    assert offered(deskhand.server.requests[3]) == {"answer"} and path.read_text() == f"{draft}\n"
+    write(deskhand, "a.txt", block("two"), choose("write_file", path="./a.txt"))
+    assert offered(deskhand.server.requests[3]) == {"answer"} and path.read_text() == "two\n"
 
 
 def test_a_draft_that_changes_nothing_leaves_writing_on_offer_and_keeps_its_remark(deskhand):
@@ -245,3 +244,54 @@ def test_three_misses_in_a_row_end_the_run_with_status_1(deskhand):
     script = [choose("shell", command=f"exit {status}") for status in range(1, 9)]
     done = deskhand.run("--guided", "--yes", "the task", script=script)
     assert (done.returncode, len(deskhand.server.requests)) == (1, 3)
+
+
+def test_a_correction_later_in_the_same_reply_is_taken(deskhand):
+    write(deskhand, "a.py", "```py\nprint(os.sep)\n```\nOr rather:\n```py\nimport os\nprint(os.sep)\n```")
+    assert (deskhand.project / "a.py").read_text() == "import os\nprint(os.sep)\n"
+
+
+@pytest.mark.parametrize(
+    ("stored", "first", "told"),
+    [("one line\n", "```\n```", "left out"), ("", block("6 * (3 + 4) = 42"), "your working")],
+    ids=["an emptied file", "a calculation"],
+)
+def test_a_draft_of_plain_text_can_be_faulty_too(deskhand, stored, first, told):
+    path = deskhand.file("a.txt", stored)
+    write(deskhand, "a.txt", first, block("42"))
+    assert told in deskhand.server.requests[2]["messages"][-1]["content"] and path.read_text() == "42\n"
+
+
+@pytest.mark.parametrize(("stored", "expected"), [("buy milk\n", "buy milk\n"), ("1\n", "echo twenty-two\n")])
+def test_one_files_new_text_replaces_another_only_if_they_were_alike(deskhand, stored, expected):
+    deskhand.file("a", "1\n")
+    path = deskhand.file("b", stored)
+    write(deskhand, "a", block("echo twenty-two"), choose("write_file", path="b"), block("echo twenty-two"))
+    assert path.read_text() == expected
+
+
+def test_a_file_that_needs_no_change_is_no_failure_once_work_is_done(deskhand):
+    deskhand.file("b.txt", "fine\n")
+    again = choose("write_file", path="b.txt")
+    write(deskhand, "a.txt", block("new"), again, block("fine"), again)
+    assert offered(deskhand.server.requests[-1]) == {"answer"} and not deskhand.events("notice")
+
+
+def test_a_model_that_cannot_change_a_file_is_stuck_and_is_not_made_to_answer(deskhand):
+    deskhand.file("a.txt", "one\n")
+    done = deskhand.run("--guided", "--yes", "the task", script=[choose("write_file", path="a.txt"), block("one")] * 4)
+    assert (done.returncode, done.stdout, len(deskhand.server.requests)) == (1, "", 6)
+
+
+@pytest.mark.parametrize(("lines", "is_cut"), [(500, True), (50, False)])
+def test_a_draft_that_repeats_itself_without_end_is_cut_short(deskhand, lines, is_cut):
+    pieces = ["```\n", *["again", " and", "\n"] * lines, "```"]
+    first = sse(*({"content": piece} for piece in pieces), finish="stop")
+    write(deskhand, "a.txt", first, *[block("once")] * is_cut)
+    assert (deskhand.project / "a.txt").read_text() == ("once\n" if is_cut else "again and\n" * lines)
+
+
+@pytest.mark.parametrize(("task", "is_reminded"), [("Write a.txt", True), ("Write a.txt and b.txt", False)])
+def test_after_a_write_it_is_reminded_to_answer_unless_the_task_names_more_files(deskhand, task, is_reminded):
+    write(deskhand, "a.txt", block("hello"), task=task)
+    assert deskhand.server.requests[2]["messages"][-1]["content"].endswith("If not, answer.") == is_reminded

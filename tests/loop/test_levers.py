@@ -51,6 +51,17 @@ def test_a_name_that_a_change_has_left_undefined_is_told(deskhand, before, is_to
     assert ("now uses os" in result) == is_told
 
 
+@pytest.mark.parametrize(
+    ("head", "is_told"),
+    [("class A:", True), ("class A(Base):", False), ("class A:\n    def size(self): pass", False)],
+)
+def test_a_method_that_a_change_calls_and_no_class_has_is_told(deskhand, head, is_told):
+    deskhand.file("a.py", "Base = object\n")
+    content = f"Base = object\n{head}\n    def top(self):\n        return self.size()\n"
+    (result,) = deskhand.do(call("write_file", path="a.py", content=content))
+    assert ("now uses self.size" in result) == is_told
+
+
 def test_all_of_a_number_are_not_those_inside_longer_ones(deskhand):
     path = deskhand.file("a", "timeout = 30\nretries = 3\n")
     (result,) = deskhand.do(call("edit_file", path="a", old="3", new="5", all=True))

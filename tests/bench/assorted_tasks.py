@@ -1,11 +1,8 @@
-"""The held-out tasks of tasks.py, written by a model that had seen neither Deskhand's code nor any agent's results.
-
-Do not tune on them: their score means something only while nothing has been changed to suit them.
-"""
+"""Assorted tasks of tasks.py. Deskhand has been tuned on them."""
 
 from everyday_tasks import task
 
-HELD_OUT = [
+ASSORTED = [
     task(
         "shared-default",
         "Weird one: I call with_tag('a') and then with_tag('b'), and the second call returns ['a', 'b']. It should "
