@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from assorted_tasks import ASSORTED
 from everyday_tasks import EVERYDAY
+from held_out_tasks import HELD_OUT
 from varied_tasks import VARIED
 
 
@@ -226,6 +227,7 @@ GROUPS = {
     "everyday": [Task(*fields) for fields in EVERYDAY],
     "varied": [Task(*fields) for fields in VARIED],
     "assorted": [Task(*fields) for fields in ASSORTED],
+    "held-out": [Task(*fields) for fields in HELD_OUT],
     "mcp": MCP,
     "desktop": DESKTOP,
 }
