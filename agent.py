@@ -9440,6 +9440,7 @@ RECENT = 5  # To read again what one of this many results showed is to learn not
 HEARD = (ResultEvent, NoticeEvent, UserEvent)  # What a model is told between its replies.
 LONGEST_DRAFT = 2500  # Characters. Of a longer file, the model writes one part.
 PART_LINES = 20  # In a part of a file that has no empty lines to be cut at.
+QUOTED_LINES = 5  # Among more lines than this, a common one would match by chance.
 DRAFT_TRIES = 2
 INDENT = re.compile(r"(?m)^[ \t]*(?=\S)")
 WORKING = re.compile(r"[-+*/()., \d]+= *-?[\d.,]+")  # A small model can only calculate by writing it out.
@@ -9493,17 +9494,25 @@ def parts_of(text: str) -> list[str]:
     return [part for start, end in pairwise([0, *cuts, None]) for part in parts_of(text[start:end].rstrip("\n"))]
 
 
+def bare_lines(text: str) -> set[str]:
+    """Give a text's lines without the marks of a heading or a quotation."""
+    return {line.strip(" \t#*`\"'.").casefold() for line in text.splitlines()} - {""}
+
+
 def part_about(words: str, text: str) -> str:
-    """Find the part of a text that has the most of some words; or if none has any, the last, where additions go."""
+    """Find the part of a text that has a whole line of some words, or the most of them; or else the last part."""
+    lines = bare_lines(words)
     wanted = Counter(re.findall(r"\w+", words.casefold()))
     held = {part: wanted.keys() & re.findall(r"\w+", part.casefold()) for part in parts_of(text)}
     holders = Counter(chain(*held.values()))
 
-    def score(part: str) -> float:
+    def score(part: str) -> tuple[bool, float]:
+        is_quoted = len(lines) <= QUOTED_LINES and not lines.isdisjoint(bare_lines(part))
         defined = sum(wanted[name.casefold()] for name in names_defined(part.encode()))
-        return defined + sum(wanted[word] / holders[word] for word in held[part])  # A rare word says more.
+        shared = sum(wanted[word] / holders[word] for word in held[part])  # A rare word says more.
+        return is_quoted, defined + shared
 
-    return max(reversed(held), key=score)
+    return max(reversed(held), key=score)  # With no clue, the change is most likely an addition.
 
 
 def draft_fault(path: Path, before: str, after: str, wishes: str) -> str:
@@ -9622,7 +9631,8 @@ class Drafter:
             f"{self.wishes}\n\nWhich function, section or line of {path} must change? Give only its name, no code."
         )
         named = calls_in_text(self.ask(path, [question])["content"], {}).whole
-        return part_about(f"{named} {named} {self.wishes}", text)  # Its words count double.
+        named = re.sub(r"\b[A-Z]\w*\.(?=\w)", "", named)  # With Class.method, it does not mean the head of the class.
+        return part_about(f"{named}\n{named}\n{self.wishes}", text)  # Its words count double.
 
     def draft(self, path: Path, text: str, old: str) -> str | None:
         """Get what is to take the place of `old` in a file's text. A draft with a plain fault is asked for again."""

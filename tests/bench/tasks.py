@@ -44,6 +44,7 @@ class Meter(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Relay)
         self.upstream, self.imposed, self.max_steps = upstream, imposed, max_steps
         self.steps, self.tokens_in, self.tokens_out, self.spent = 0, 0, 0, False
+        self.cut_replies = 0
         self.url, self.last_request = f"http://127.0.0.1:{self.server_port}/v1", {}
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -73,6 +74,7 @@ class Relay(BaseHTTPRequestHandler):
         if chat:
             meter.tokens_in += int([0, *re.findall(rb'"prompt_tokens": *(\d+)', received)][-1])
             meter.tokens_out += int([0, *re.findall(rb'"completion_tokens": *(\d+)', received)][-1])
+            meter.cut_replies += bool(re.search(rb'"finish_reason": *"length"', received))
 
     do_POST = do_GET
 
@@ -162,6 +164,7 @@ def attempt(agent, task, options, imposed, scratch):
         "steps": meter.steps,
         "in": meter.tokens_in,
         "out": meter.tokens_out,
+        "cut": meter.cut_replies,
         "messages": meter.last_request.get("messages"),
         "output": (home / "output").read_text(errors="replace")[-4000:],
     }
@@ -177,6 +180,7 @@ def report(records):
                     sum(one[k] for one in own) for k in ("solved", "in", "out", "seconds")
                 )
                 limits = [sum(one["ended"] == limit for one in own) for limit in ("step limit", "time cap")]
+                limits.append(sum(one["cut"] > 0 for one in own))
                 figures = [f"{read:,}", f"{written:,}", f"{seconds:.0f}", f"{60 * solved / seconds:.2f}"]
                 figures.append(sum(one["status"] == 0 and not one["solved"] for one in own))
                 rows.append([group, agent, f"{solved} of {len(own)}", *figures, *limits])
@@ -190,7 +194,7 @@ def report(records):
         "Solved a minute",
         "Failed with status 0",
     ]
-    table([*header, "Hit step limit", "Hit time cap"], rows)
+    table([*header, "Hit step limit", "Hit time cap", "Hit reply cap"], rows)
 
 
 def main():

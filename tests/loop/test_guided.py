@@ -133,10 +133,18 @@ def test_of_a_long_file_only_the_part_that_the_model_names_is_drafted(deskhand):
     assert "step_78" not in text_of(deskhand.server.requests[2])
 
 
-def test_a_method_that_is_drafted_without_its_indent_stays_in_its_class(deskhand):
+def test_a_heading_that_the_model_names_beats_a_line_that_mentions_it(deskhand):
+    text = "## History\n\n" + "".join(f"- Release {number} mends the history.\n\n" for number in range(200))
+    path = deskhand.file("notes.md", text)
+    write(deskhand, "notes.md", "History", "```\n## History\n\n- New.\n```")
+    assert path.read_text() == text.replace("History\n", "History\n\n- New.\n")
+
+
+@pytest.mark.parametrize("name", ["get_50", "Box.get_50"])
+def test_a_method_that_is_drafted_without_its_indent_stays_in_its_class(deskhand, name):
     methods = "".join(f"\n    def get_{number}(self):\n        return {number}\n" for number in range(100))
     path = deskhand.file("a.py", f"class Box:\n    size = 1\n{methods}")
-    write(deskhand, "a.py", "get_50", block("def get_50(self):\n    return None"))
+    write(deskhand, "a.py", name, block("def get_50(self):\n    return None"), task="Box is wrong")
     assert path.read_text() == f"class Box:\n    size = 1\n{methods}".replace("return 50", "return None")
 
 
