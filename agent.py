@@ -7049,11 +7049,16 @@ class Typist:
         choose = partial(self.tree.choose, self.target, is_right)
         if not shows_it() and not (self.hand.by_tree(choose) and poll(shows_it, 1)):
             before = {element.handle for element in self.observer.read().elements}
-            self.hand.click(self.target.box.centre)
-            poll(lambda: self.observer.follow().popups, 1)
-            poll(partial(self.options, before), READ_SECONDS)
+            if not self.open_list(before) and not self.observer.follow().popups:
+                self.open_list(before)  # Another list that was still closing may have taken the click.
             self.pick_from_list(text, before)
         return self.confirm(is_right)
+
+    def open_list(self, before: set[object]) -> bool:
+        """Click a drop-down, and tell whether any options have come."""
+        self.hand.click(self.target.box.centre)
+        poll(lambda: self.observer.follow().popups, 1)
+        return bool(poll(partial(self.options, before), READ_SECONDS))
 
     def options(self, before: set[object]) -> list[Element]:
         """List what an open list shows: what the tree has gained since `before`, or else what can be seen in it."""

@@ -6,6 +6,7 @@ A widget is "kind:text", or {"is": "kind:text"} with any of: "id" (the text unle
 it is used), "off" (disabled) and "paint" (magenta, to be found in a screenshot). The kinds are label, button, entry,
 password, number, choice (a drop-down of its "options"), check, list (the text is the number of rows) and canvas, and in
 Chromium date and time. A field's text is its label. A form of more than 25 rows scrolls, except in Tk.
+In GTK 4, a drop-down with "deaf" ignores the first click.
 In Tk, a widget with "fill" takes up the whole window, and a canvas that is set draws a line.
 
 The record has one JSON list on each line:
@@ -66,4 +67,5 @@ def described(widget):
     given = {"is": widget} if isinstance(widget, str) else dict(widget)
     kind, _, text = given.pop("is").partition(":")
     usual = {"kind": kind, "text": text, "id": text or kind, "then": [], "off": False, "paint": kind == "canvas"}
-    return SimpleNamespace(**usual | {"fill": False, "options": ["Red", "Green", "Dark green", "Blue"]} | given)
+    usual |= {"fill": False, "deaf": False, "options": ["Red", "Green", "Dark green", "Blue"]}
+    return SimpleNamespace(**usual | given)

@@ -7,6 +7,16 @@ gi.require_version("Gtk", "4.0")
 from gi.repository import Gio, GLib, Gtk  # noqa: E402
 
 
+def swallow_one_click(widget):
+    def swallow(gesture, *_):
+        gesture.set_state(Gtk.EventSequenceState.CLAIMED)
+        GLib.timeout_add(500, widget.remove_controller, gesture)
+
+    click = Gtk.GestureClick(propagation_phase=Gtk.PropagationPhase.CAPTURE)
+    click.connect("pressed", swallow)
+    widget.add_controller(click)
+
+
 class Gtk4Form(Form):
     after = staticmethod(GLib.timeout_add)
 
@@ -62,6 +72,8 @@ class Gtk4Form(Form):
         elif one.kind == "choice":
             widget = Gtk.DropDown.new_from_strings(one.options)
             widget.connect("notify::selected", lambda *_: self.used(one, "text", one.options[widget.get_selected()]))
+            if one.deaf:
+                swallow_one_click(widget)
         elif one.kind == "check":
             widget = Gtk.CheckButton(label=one.text)
             widget.connect("toggled", lambda _: self.used(one, "check", widget.get_active()))

@@ -20,6 +20,12 @@ def test_drop_downs_and_numbers_are_set_and_a_missing_option_leaves_no_list_open
     assert {name: app.text(name) for name in wanted} == wanted
 
 
+def test_a_drop_down_that_misses_the_first_click_is_clicked_again(desktop):
+    app, client = desktop.served("gtk4", [{"is": "choice:Colour", "deaf": True}])
+    result = client.act(app, type_in("Colour", "Green"))
+    assert "verified" in result and app.text("Colour") == "Green", result
+
+
 def test_a_number_that_the_field_does_not_take_stops_the_batch(desktop):
     app, client = desktop.served("gtk3", ["number:Count"], ["button:Save"])
     for text in ("many", "1,000", "1 000", "1e3"):
