@@ -1899,6 +1899,7 @@ DEFINITION = re.compile(
     | ^ (?: export\  )? (?: const\  )? (\w+) \ * = (?!=)
     """
 )
+# Signs that a class may have methods which its own file does not define.
 SHARES_METHODS = re.compile(rb"\bclass \w+[(\[]|Mixin|getattr|setattr|__dict__")
 STRAY_METHOD = re.compile(rb"(?m)^def (\w+)\(self\b")
 IMPORT = re.compile(rb"(?m)^(?:from \S+ )?import (?:[({][^)}]{,5000}|.*)")
@@ -1923,7 +1924,7 @@ def syntax_fault(path: Path, text: bytes) -> str:
 
 
 def undefined_names(path: Path, text: bytes) -> set[str]:
-    """List the names that a Python file uses and does not have, and the methods."""
+    """List the names and methods that a Python file uses and does not have."""
     if path.suffix != ".py":
         return set()
     import ast
@@ -8585,7 +8586,8 @@ def read_call(found: Json, tools: dict[str, Tool]) -> Call:
 REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")
 CHARACTERS_A_TOKEN = 4
 OPEN_CALLS = 100  # No server sends the pieces of more calls than this in turns.
-LOOP_TOKENS = 240
+LOOP_TOKENS = 240  # A reply that repeats one phrase for this long will not end by itself.
+LOOP_REPEATS = 8  # The phrase must come more often than this within them.
 STRING: Json = {"type": "string"}
 NO_REPLY = "(nothing)"  # Stands in the history for an empty reply, which servers reject.
 BRIDGE = "(waiting)"  # Stands between a tool's result and the user's words, where templates want a reply.
@@ -8661,8 +8663,10 @@ class Reply:
     def is_looping(self) -> bool:
         """Tell whether the text has long been nothing but one short phrase over again."""
         recent = self.pieces["content"][-LOOP_TOKENS:]
-        periods = range(1, LOOP_TOKENS // 8)
-        return len(recent) == LOOP_TOKENS and any(recent) and any(recent[n:] == recent[:-n] for n in periods)
+        if len(recent) < LOOP_TOKENS or not any(recent):  # The pieces are empty while a model thinks.
+            return False
+        periods = range(1, LOOP_TOKENS // LOOP_REPEATS)
+        return any(recent[period:] == recent[:-period] for period in periods)
 
     def raw(self) -> Json:
         """Give the reply as the model sent it, with its pieces joined."""
@@ -9190,11 +9194,17 @@ def is_task(event: Event) -> bool:
     return isinstance(event, UserEvent) and not event.correction
 
 
+def has_written(result: ResultEvent) -> bool:
+    """Tell whether a call was a write or an edit that succeeded."""
+    return result.ok and result.tool in WRITERS
+
+
 def may_be_done(earlier: list[Event], results: list[ResultEvent]) -> bool:
     """Tell whether some results wrote a file well, for a task that names no more than one."""
+    if not any(has_written(result) and not result.broken for result in results):
+        return False
     task = next((users_words(event) for event in reversed(earlier) if is_task(event)), "")
-    has_written = any(result.ok and result.tool in WRITERS and not result.broken for result in results)
-    return has_written and sum("." in name for name in file_names_in(task)) <= 1
+    return sum("." in name for name in file_names_in(task)) <= 1
 
 
 class Question(NamedTuple):
@@ -9447,8 +9457,10 @@ LONGEST_DRAFT = 2500  # Characters. Of a longer file, the model writes one part.
 PART_LINES = 20  # In a part of a file that has no empty lines to be cut at.
 QUOTED_LINES = 5  # Among more lines than this, a common one would match by chance.
 DRAFT_TRIES = 2
+NEAR_COPY = 0.9  # The share of their characters that a text and its copy have in common.
+REVISION = 0.5  # The same, for a text and a new version of it.
 INDENT = re.compile(r"(?m)^[ \t]*(?=\S)")
-WORKING = re.compile(r"[-+*/()., \d]+= *-?[\d.,]+")  # A small model can only calculate by writing it out.
+CALCULATION = re.compile(r"[-+*/()., \d]+= *-?[\d.,]+")  # A small model can only calculate by writing it out.
 MARKDOWN_SUFFIXES = (".md", ".markdown", ".mdx")
 
 
@@ -9527,7 +9539,7 @@ def draft_fault(path: Path, before: str, after: str, wishes: str) -> str:
     writes_itself = re.compile(rf"""(open\(|> *)["']?{re.escape(str(path))}""")
     if writes_itself.search(after) and not writes_itself.search(before):
         return f"That is a program. Give only what {path} is to hold."
-    if WORKING.fullmatch(after) and not WORKING.fullmatch(before):
+    if CALCULATION.fullmatch(after) and not CALCULATION.fullmatch(before):
         return "That has your working in it. Give only the result."
     dropped = [name for name in names_lost(before.encode(), after.encode()) if name not in wishes]
     is_emptied = before.strip() and not after.strip()
@@ -9591,12 +9603,13 @@ class Drafter:
 
     def belongs_elsewhere(self, old: str, new: str) -> bool:
         """Tell whether a draft would replace a file's text with what the model has just written for another."""
-        if not old.strip() or is_like(old, new, 0.5):
+        if not old.strip():
             return False
         results = [event for event in self.events[self.task_index :] if isinstance(event, ResultEvent)]
-        writes = [result.arguments for result in results if result.ok and result.tool in WRITERS]
+        writes = [result.arguments for result in results if has_written(result)]
         texts = [write.get("new") or write.get("content", "") for write in writes if write.get("old") != old]
-        return any(is_like(text.rstrip("\n"), new, 0.9) for text in texts)
+        is_copy = any(is_like(text.rstrip("\n"), new, NEAR_COPY) for text in texts)
+        return is_copy and not is_like(old, new, REVISION)
 
     def text_of(self, name: str) -> str | None:
         """Give a file's text as the model is to see it, if it may. That of one which is yet to be made is empty."""
@@ -9711,7 +9724,7 @@ class Guide:
         if len(paths) > 1:
             return False
         if is_left_as_it_was(last):  # With nothing done, to make it answer would be to make it claim the work.
-            return any(result.ok and result.tool in WRITERS for result in self.results)
+            return any(map(has_written, self.results))
         return last.ok and not last.broken
 
 
